@@ -16,6 +16,7 @@ from pytest_accelsmoke.results import (
     Blame,
     CheckResult,
     Device,
+    Evidence,
     Finding,
     Outcome,
     Record,
@@ -146,6 +147,7 @@ def _finding(fields: _Object) -> Finding:
         fix=_optional(fields, "fix", str) or "",
         action=_choice(fields, "action", get_args(Action), "inspect"),
         device=_optional(fields, "device", str),
+        evidence=_choice(fields, "evidence", get_args(Evidence), "") or None,
     )
 
 

@@ -9,6 +9,8 @@ Verdict = Literal["not_ready", "inconclusive", "degraded", "ready"]
 Outcome = Literal["passed", "failed", "skipped"]
 Severity = Literal["note", "warn", "fail"]
 Blame = Literal["hardware", "system", "environment", "busy", "data", "unknown"]
+NodeBlame = Literal["hardware", "system"]
+Evidence = Literal["reported", "contrast", "unrepeatable", "exact", "stuck", "site"]
 Action = Literal["none", "retry", "configure", "reset", "reboot", "inspect"]
 
 VERDICT_WORDS: dict[Verdict, str] = {
@@ -36,6 +38,8 @@ class Finding:
     fix: str
     action: Action
     device: str | None = None
+    # Why the node is to blame. Only `analysis.blame.blame_node` sets it.
+    evidence: Evidence | None = field(default=None, kw_only=True)
 
     @property
     def headline(self) -> str:

@@ -17,8 +17,9 @@ from pytest_accelsmoke.checkpoints.report import Report, facts
 from pytest_accelsmoke.checkpoints.scan import scan
 from pytest_accelsmoke.checkpoints.shard_writer import INDEX, ShardWriter, plan_shards
 from pytest_accelsmoke.checkpoints.sweep import Piece
-from pytest_accelsmoke.checkpoints.tensors import DTYPES, Checkpoint, Tensor
+from pytest_accelsmoke.checkpoints.tensors import Checkpoint, Tensor
 from pytest_accelsmoke.checkpoints.values import CASTABLE, all_finite, cast, to_numbers
+from pytest_accelsmoke.dtypes import DTYPES
 from pytest_accelsmoke.errors import InputError
 from pytest_accelsmoke.results import Finding
 from pytest_accelsmoke.text import counted, size_text

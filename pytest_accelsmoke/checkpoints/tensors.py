@@ -8,44 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytest_accelsmoke.checkpoints.findings import Damage
+from pytest_accelsmoke.dtypes import DType
 from pytest_accelsmoke.results import Finding
 
 Shape = tuple[int, ...]
-
-
-class DType(NamedTuple):
-    name: str
-    code: str  # In a safetensors header.
-    storage_class: str | None  # In a torch pickle.
-    size: int
-    # The least bit pattern, sign aside, that is not a finite number. None where values are not scanned.
-    non_finite: int | None = None
-
-
-DTYPES = {
-    dtype.name: dtype
-    for dtype in (
-        DType("float64", "F64", "DoubleStorage", 8, 0x7FF << 52),
-        DType("float32", "F32", "FloatStorage", 4, 0x7F800000),
-        DType("float16", "F16", "HalfStorage", 2, 0x7C00),
-        DType("bfloat16", "BF16", "BFloat16Storage", 2, 0x7F80),
-        DType("float8_e5m2", "F8_E5M2", None, 1, 0x7C),
-        DType("float8_e4m3fn", "F8_E4M3", None, 1, 0x7F),
-        DType("float8_e5m2fnuz", "F8_E5M2FNUZ", None, 1),
-        DType("float8_e4m3fnuz", "F8_E4M3FNUZ", None, 1),
-        DType("float8_e8m0fnu", "F8_E8M0", None, 1),
-        DType("complex64", "C64", "ComplexFloatStorage", 8),
-        DType("int64", "I64", "LongStorage", 8),
-        DType("int32", "I32", "IntStorage", 4),
-        DType("int16", "I16", "ShortStorage", 2),
-        DType("int8", "I8", "CharStorage", 1),
-        DType("uint64", "U64", None, 8),
-        DType("uint32", "U32", None, 4),
-        DType("uint16", "U16", None, 2),
-        DType("uint8", "U8", "ByteStorage", 1),
-        DType("bool", "BOOL", "BoolStorage", 1),
-    )
-}
 
 
 class Storage(NamedTuple):

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from pytest_accelsmoke.checkpoints.findings import Damage
 from pytest_accelsmoke.checkpoints.formats.opening import reading
-from pytest_accelsmoke.checkpoints.tensors import Block, DType, Tensor
+from pytest_accelsmoke.checkpoints.tensors import Block, Tensor
+from pytest_accelsmoke.dtypes import DType
 
 Array = NDArray[Any]
 

@@ -1,6 +1,7 @@
 """`accelsmoke checkpoint verify|diff|fit|merge`. Each action imports its own code, so `verify --quick` starts fast."""
 
 import argparse
+import contextlib
 import math
 import os
 import re
@@ -14,11 +15,12 @@ from typing import TextIO
 from pytest_accelsmoke.checkpoints.findings import by_importance
 from pytest_accelsmoke.checkpoints.report import Report
 from pytest_accelsmoke.cli.common import Parser, print_findings, print_json
+from pytest_accelsmoke.dtypes import SHORT_NAMES, short_name
 from pytest_accelsmoke.errors import InputError
 from pytest_accelsmoke.text import one_line
+from pytest_accelsmoke.units import parse_size
 
-_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-_SIZE = re.compile(r"(\d{1,18}(?:\.\d{1,9})?)\s*(?:([kmgt])(i)?)?b?", re.IGNORECASE)
+_MERGE_DTYPES = ("fp32", "bf16", "fp16")
 _PATH_HELP = "a file, an index, a tag folder or the folder above it"
 
 
@@ -72,7 +74,7 @@ def _merge(options: argparse.Namespace) -> Report:
     from pytest_accelsmoke.checkpoints.output_folder import check_destination
 
     settings = MergeOptions(
-        dtype=_DTYPES[options.dtype],
+        dtype=SHORT_NAMES[options.dtype],
         max_shard_bytes=options.max_shard_size,
         untie=options.untie,
         overwrite=options.overwrite,
@@ -148,7 +150,7 @@ def _parser() -> Parser:
     merge = action("merge", _merge, "merge ZeRO shards into sharded safetensors")
     merge.add_argument("path", metavar="PATH", type=_path, help="a tag folder or the folder above it")
     merge.add_argument("out", metavar="OUT", type=_path, help="the folder to make")
-    merge.add_argument("--dtype", type=_dtype, choices=_DTYPES, default="fp32", help="default: fp32")
+    merge.add_argument("--dtype", type=short_name, choices=_MERGE_DTYPES, default="fp32", help="default: fp32")
     merge.add_argument("--max-shard-size", metavar="SIZE", type=_size, default="5GB", help="default: 5GB")
     merge.add_argument("--untie", action="store_true", help="store tied weights under each name; update the config")
     merge.add_argument("--strip-prefix", metavar="PREFIX", help="take this off the keys, such as _orig_mod")
@@ -173,14 +175,9 @@ def _path(text: str) -> Path:
     return Path(text)
 
 
-def _dtype(text: str) -> str:
-    return {long: short for short, long in _DTYPES.items()}.get(text.lower(), text.lower())
-
-
 def _size(text: str) -> int:
-    if match := _SIZE.fullmatch(text.strip()):
-        power = " kmgt".index((match[2] or " ").lower())
-        if size := int(float(match[1]) * (1024 if match[3] else 1000) ** power):
+    with contextlib.suppress(InputError):
+        if size := parse_size(text):
             return size
     raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 5GB or 500MiB")
 

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from pytest_accelsmoke.errors import InputError
 from pytest_accelsmoke.results import Finding
 from pytest_accelsmoke.text import one_line
+from pytest_accelsmoke.units import parse_duration
 
 
 class Parser(argparse.ArgumentParser):
@@ -15,6 +16,14 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see `{self.prog} --help`)")
+
+
+def duration(text: str) -> float:
+    """Parse an option's time, so that a wrong one is reported with the option's name."""
+    try:
+        return parse_duration(text)
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def print_json(result: Mapping[str, Any]) -> None:

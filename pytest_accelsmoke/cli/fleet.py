@@ -5,9 +5,8 @@ import signal
 from pathlib import Path
 from types import SimpleNamespace
 
-from pytest_accelsmoke.cli.common import Parser, print_json
+from pytest_accelsmoke.cli.common import Parser, duration, print_json
 from pytest_accelsmoke.errors import InputError
-from pytest_accelsmoke.fleet.arguments import duration
 from pytest_accelsmoke.fleet.check_options import option_value
 from pytest_accelsmoke.fleet.collect import Fleet, collect
 from pytest_accelsmoke.fleet.hosts import parse_hosts

@@ -4,10 +4,9 @@ import argparse
 import gc
 from pathlib import Path
 
-from pytest_accelsmoke.cli.common import Parser, print_json
+from pytest_accelsmoke.cli.common import Parser, duration, print_json
 from pytest_accelsmoke.errors import InputError
 from pytest_accelsmoke.files import write_atomically
-from pytest_accelsmoke.fleet.arguments import duration
 from pytest_accelsmoke.fleet.collect import Fleet, collect
 from pytest_accelsmoke.fleet.hosts import parse_hosts
 from pytest_accelsmoke.fleet.summary import EXIT_STATUS, summarise

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from pytest_accelsmoke.errors import InputError
 from pytest_accelsmoke.precision.names import KINDS
+from pytest_accelsmoke.units import parse_size
 
 PHASES = ("forward", "backward", "optimizer")
 STEP_SOURCES = ("auto", "optimizer", "loader", "manual")
@@ -83,10 +84,7 @@ def chosen(number: int, selection: Sequence[Sequence[int]]) -> bool:
 
 def size(value: int | str) -> int:
     """Bytes, from a number or from text such as `500M` or `1.5 GiB`."""
-    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?)\s*(?:([kmgt])i?)?b?", str(value).strip().lower())
-    if match is None:
-        raise InputError(f"{value!r} is not a size such as 500M or 2G")
-    return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
+    return parse_size(str(value), kilo=1024)
 
 
 def _choice(what: str, value: str, choices: Sequence[str]) -> str:

@@ -7,8 +7,9 @@ from numpy.typing import NDArray
 
 from pytest_accelsmoke.checkpoints.findings import Damage
 from pytest_accelsmoke.checkpoints.formats.safetensors_file import encode_header, read_safetensors
-from pytest_accelsmoke.checkpoints.tensors import DTYPES, Checkpoint, Tensor
+from pytest_accelsmoke.checkpoints.tensors import Checkpoint, Tensor
 from pytest_accelsmoke.checkpoints.values import read_bits, to_numbers
+from pytest_accelsmoke.dtypes import DTYPES
 from pytest_accelsmoke.errors import InputError
 
 NAME = "values"

@@ -13,7 +13,8 @@ from pytest_accelsmoke.checkpoints.formats.opening import as_sizes, check_header
 from pytest_accelsmoke.checkpoints.formats.rank_checks import odd_steps
 from pytest_accelsmoke.checkpoints.formats.state_dicts import Key, is_moment, pick_weights
 from pytest_accelsmoke.checkpoints.formats.torch_file import first_bytes, has_varied_values, read_zip
-from pytest_accelsmoke.checkpoints.tensors import DTYPES, Block, Checkpoint, Shape, Tensor
+from pytest_accelsmoke.checkpoints.tensors import Block, Checkpoint, Shape, Tensor
+from pytest_accelsmoke.dtypes import DTYPES
 from pytest_accelsmoke.results import Finding
 
 METADATA = ".metadata"

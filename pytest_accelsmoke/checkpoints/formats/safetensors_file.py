@@ -7,7 +7,8 @@ from typing import Any
 
 from pytest_accelsmoke.checkpoints.findings import Damage
 from pytest_accelsmoke.checkpoints.formats.opening import as_sizes, check_header_size, reading
-from pytest_accelsmoke.checkpoints.tensors import DTYPES, Block, Checkpoint, Storage, Tensor
+from pytest_accelsmoke.checkpoints.tensors import Block, Checkpoint, Storage, Tensor
+from pytest_accelsmoke.dtypes import DTYPES
 
 _BY_CODE = {dtype.code: dtype for dtype in DTYPES.values()}
 _PACKED_CODES = ("F4", "F6_E2M3", "F6_E3M2")

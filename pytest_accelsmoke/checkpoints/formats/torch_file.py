@@ -16,7 +16,8 @@ from pytest_accelsmoke.checkpoints.findings import Damage
 from pytest_accelsmoke.checkpoints.formats import pickles
 from pytest_accelsmoke.checkpoints.formats.opening import as_sizes, check_header_size, file_kind, foreign_file, reading
 from pytest_accelsmoke.checkpoints.formats.pickles import Stub
-from pytest_accelsmoke.checkpoints.tensors import DTYPES, Block, Checkpoint, DType, Shape, Storage, Tensor
+from pytest_accelsmoke.checkpoints.tensors import Block, Checkpoint, Shape, Storage, Tensor
+from pytest_accelsmoke.dtypes import DTYPES, DType
 
 # A stride of 0 lets a few bytes stand for a tensor of any size.
 MAX_REPEATED_VALUES = 1 << 30

@@ -1,0 +1,14 @@
+"""The one place where a finding comes to blame the node, and so to drain it."""
+
+from dataclasses import replace
+
+from pytest_accelsmoke.results import Evidence, Finding, NodeBlame
+
+
+def blame_node(finding: Finding, blame: NodeBlame, evidence: Evidence) -> Finding:
+    """Return `finding` with the node at fault, on the evidence named.
+
+    What is wrong with a job's environment is wrong on every node at once. So this blame is never a default and is
+    never reached by elimination. docs/readiness.md says what each kind of evidence requires.
+    """
+    return replace(finding, blame=blame, evidence=evidence)
