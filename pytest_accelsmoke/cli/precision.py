@@ -9,9 +9,9 @@ from pytest_accelsmoke.cli.common import Parser, print_findings, print_json
 from pytest_accelsmoke.cli.main import INTERRUPTED_EXIT
 from pytest_accelsmoke.errors import InputError
 from pytest_accelsmoke.files import write_atomically
+from pytest_accelsmoke.operations.names import KINDS
 from pytest_accelsmoke.precision import launch
 from pytest_accelsmoke.precision.findings import OperationFinding
-from pytest_accelsmoke.precision.names import KINDS
 from pytest_accelsmoke.precision.options import DEFAULT_MAX_SIZE, PHASES, STEP_SOURCES, Options, size, spans, words
 from pytest_accelsmoke.text import counted, one_line, size_text
 

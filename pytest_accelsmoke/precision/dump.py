@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from pytest_accelsmoke.errors import InputError
 from pytest_accelsmoke.precision.findings import Place, Site
 from pytest_accelsmoke.precision.options import PHASES
-from pytest_accelsmoke.text import detect_encoding, size_text
+from pytest_accelsmoke.text import size_text
 
 FORMAT = "accelsmoke-precision"
 VERSION = 1
@@ -166,7 +166,7 @@ class RankReader:
     def _lines(self) -> Iterator[tuple[int, str]]:
         try:
             with self.path.open("rb") as start:
-                encoding = detect_encoding(start.read(64))
+                encoding = json.detect_encoding(start.read(4))
             with self.path.open(encoding=encoding, errors="replace") as file:
                 for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
                     if len(line) == MAX_LINE:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from pytest_accelsmoke.errors import InputError
-from pytest_accelsmoke.precision.names import KINDS
+from pytest_accelsmoke.operations.names import KINDS
 from pytest_accelsmoke.units import parse_size
 
 PHASES = ("forward", "backward", "optimizer")

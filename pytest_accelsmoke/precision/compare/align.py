@@ -10,10 +10,10 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import PurePath
 
+from pytest_accelsmoke.operations.names import family_of
+from pytest_accelsmoke.operations.tolerances import tolerance_of
 from pytest_accelsmoke.precision.compare.distance import summary_distance
 from pytest_accelsmoke.precision.dump import Operand, Operation
-from pytest_accelsmoke.precision.names import family_of
-from pytest_accelsmoke.precision.tolerances import tolerance_of
 
 Pair = tuple[Operation | None, Operation | None]
 

@@ -3,8 +3,8 @@
 import math
 import re
 
+from pytest_accelsmoke.operations.names import family_of
 from pytest_accelsmoke.precision.dump import Operand, Operation
-from pytest_accelsmoke.precision.names import family_of
 
 # The least difference in the inputs of these can give any difference in their results.
 _UNSTABLE = re.compile(

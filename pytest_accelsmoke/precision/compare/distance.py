@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pytest_accelsmoke.operations.tolerances import PEAK_FACTOR
 from pytest_accelsmoke.precision.dump import Operand
 from pytest_accelsmoke.precision.tensor_files import read_values
-from pytest_accelsmoke.precision.tolerances import PEAK_FACTOR
 
 # Summaries are summed in float32, so equal tensors may give summaries that are this far apart.
 _SUMMARY_NOISE = 1e-6

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from pytest_accelsmoke.operations.names import family_of
+from pytest_accelsmoke.operations.tolerances import PEAK_FACTOR, tolerance_of, tolerance_of_result
 from pytest_accelsmoke.precision.compare.align import align, module_of, pair_operands
 from pytest_accelsmoke.precision.compare.conditioning import cancellation, is_scaled, is_unstable, summary_margin
 from pytest_accelsmoke.precision.compare.distance import Distance, Ruler
@@ -12,8 +14,6 @@ from pytest_accelsmoke.precision.compare.verdicts import Row
 from pytest_accelsmoke.precision.compare.wording import input_finding, operation_finding, unmatched_finding
 from pytest_accelsmoke.precision.dump import Operand, Operation
 from pytest_accelsmoke.precision.findings import OperationFinding, Place
-from pytest_accelsmoke.precision.names import family_of
-from pytest_accelsmoke.precision.tolerances import PEAK_FACTOR, tolerance_of, tolerance_of_result
 
 # How much a healthy operation may magnify the error of its inputs.
 _GROWTH = 10

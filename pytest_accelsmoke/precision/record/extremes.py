@@ -8,10 +8,11 @@ from enum import Flag, auto
 import torch
 from torch import Tensor
 
+from pytest_accelsmoke.operations.replay import CannotReplay, Replay
+from pytest_accelsmoke.operations.tensors import dtype_name, is_inexact, on_host
 from pytest_accelsmoke.precision.findings import OperationFinding, finding_at
-from pytest_accelsmoke.precision.record.calls import Call, dtype_name
-from pytest_accelsmoke.precision.record.replay import CannotReplay, Replay
-from pytest_accelsmoke.precision.record.statistics import FP16_MAX, is_inexact, on_host
+from pytest_accelsmoke.precision.record.calls import RecordedCall
+from pytest_accelsmoke.precision.record.statistics import FP16_MAX
 
 # Larger results round to infinity in fp16.
 _FP16_OVERFLOW = 65520.0
@@ -36,7 +37,7 @@ class Holds(Flag):
     MASK = MINUS_INFINITY | MINUS_LIMIT
 
 
-def unexplained(call: Call, produced: Holds, given: Holds) -> Holds:
+def unexplained(call: RecordedCall, produced: Holds, given: Holds) -> Holds:
     """What the outputs hold that neither the inputs nor the operator's purpose account for."""
     family = call.operator.family
     if Holds.NAN in given or family == "tensor":
@@ -52,7 +53,7 @@ def unexplained(call: Call, produced: Holds, given: Holds) -> Holds:
     return produced & ~explained
 
 
-def _reaches_limit_rightly(call: Call, produced: Holds, given: Holds) -> bool:
+def _reaches_limit_rightly(call: RecordedCall, produced: Holds, given: Holds) -> bool:
     """Whether 65504 was asked for or is the true result, rather than a larger one cut down."""
     is_mask = Holds.MINUS_LIMIT in given and Holds.PLUS_LIMIT not in produced
     if is_mask or given & Holds.INFINITY or call.operator.family in _BOUNDS:
@@ -92,7 +93,7 @@ def scalar_contents(value: float) -> Holds:
     return Holds.NOTHING
 
 
-def overflow_finding(call: Call, new: Holds, given: Holds) -> OperationFinding:
+def overflow_finding(call: RecordedCall, new: Holds, given: Holds) -> OperationFinding:
     dtype = dtype_name(next(filter(is_inexact, call.outputs)))
     inputs = "infinite inputs" if given & Holds.INFINITY else "finite inputs"
     widen = "Compute this line in float32 or bfloat16, or scale its inputs down."

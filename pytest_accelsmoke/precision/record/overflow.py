@@ -10,13 +10,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from pytest_accelsmoke.operations.names import PRODUCT_KINDS, family_of
 from pytest_accelsmoke.precision.findings import OperationFinding, finding_at
-from pytest_accelsmoke.precision.names import PRODUCT_KINDS, family_of
-from pytest_accelsmoke.precision.record.calls import Call
+from pytest_accelsmoke.precision.record.calls import RecordedCall
 from pytest_accelsmoke.precision.record.extremes import Holds, contents, overflow_finding, scalar_contents, unexplained
-from pytest_accelsmoke.precision.record.ledger import Ledger, fills_storage
 from pytest_accelsmoke.precision.record.scaling import LossScaling
 from pytest_accelsmoke.precision.record.statistics import look_ordinary
+from pytest_accelsmoke.precision.record.storages import Storages, fills_storage
 
 # A loss scaler that still overflows at the end of the run with a scale of 1 has failed. At this scale it has at once.
 _HOPELESS_SCALE = 2.0**-14
@@ -35,9 +35,9 @@ class Origin:
 
 
 class OverflowWatch:
-    def __init__(self, wanted: int, ledger: Ledger, scaling: LossScaling, *, narrowed: bool) -> None:
+    def __init__(self, wanted: int, storages: Storages, scaling: LossScaling, *, narrowed: bool) -> None:
         self._wanted = wanted
-        self._ledger = ledger
+        self._storages = storages
         self._scaling = scaling
         self._narrowed = narrowed
         self._confirmed: list[OperationFinding] = []
@@ -65,17 +65,17 @@ class OverflowWatch:
             return sorted(found, key=lambda finding: finding.order)[: self._wanted]
         return [finding for finding in (self._scaler_finding(), self._stray) if finding is not None]
 
-    def before(self, call: Call) -> Holds:
+    def before(self, call: RecordedCall) -> Holds:
         """What the inputs hold that the call is about to overwrite."""
         if call.node != self._node:
             self._node = call.node
             self._end_formula()
         if self.is_done or not call.written or call.operator.overwrites or call.operator.kind == "collective":
             return Holds.NOTHING
-        unknown = [tensor for tensor in call.written if not self._ledger.block(tensor).ordinary]
+        unknown = [tensor for tensor in call.written if not self._storages.block(tensor).ordinary]
         return Holds.NOTHING if look_ordinary(unknown) else contents(unknown)
 
-    def after(self, call: Call, overwritten: Holds) -> None:
+    def after(self, call: RecordedCall, overwritten: Holds) -> None:
         if self.is_done or call.moves_garbage or call.operator.kind == "collective":
             return
         if self._possible_masks or self._in_formula:
@@ -85,7 +85,7 @@ class OverflowWatch:
             return
         for tensor in call.outputs:
             if fills_storage(tensor):
-                block = self._ledger.block(tensor)
+                block = self._storages.block(tensor)
                 block.ordinary, block.origin = True, None
 
     def end_step(self) -> None:
@@ -98,7 +98,7 @@ class OverflowWatch:
         for origin in self._in_formula:
             self._decide(origin)
 
-    def _release_absorbed(self, call: Call) -> None:
+    def _release_absorbed(self, call: RecordedCall) -> None:
         family = call.operator.family
         absorbed = [
             origin
@@ -109,7 +109,7 @@ class OverflowWatch:
         if absorbed and look_ordinary(call.outputs):
             self._release(absorbed)
 
-    def _examine(self, call: Call, overwritten: Holds) -> None:
+    def _examine(self, call: RecordedCall, overwritten: Holds) -> None:
         produced = contents(call.outputs, limits_in=(torch.float16,)) & ~Holds.LOWEST
         if not produced:
             return
@@ -132,16 +132,16 @@ class OverflowWatch:
         elif Holds.NAN in produced:
             origin = self._stray_nan(call, origin)
         for tensor in call.outputs:
-            self._ledger.block(tensor).origin = origin
+            self._storages.block(tensor).origin = origin
 
-    def _handles_skipped_gradients(self, call: Call) -> bool:
+    def _handles_skipped_gradients(self, call: RecordedCall) -> bool:
         """Clipping or logging them. They may have come from another rank, and so have no origin here."""
         if not self._scaling.in_use:
             return False
         is_model = call.place.site.module or any(tensor.requires_grad for tensor in call.inputs)
         return self._scaling.excuses(call) or not is_model
 
-    def _new_origin(self, call: Call, new: Holds, given: Holds) -> Origin:
+    def _new_origin(self, call: RecordedCall, new: Holds, given: Holds) -> Origin:
         origin = Origin(overflow_finding(call, new, given))
         scale = self._scaling.scale
         # A scaler looks for infinities, so it does not skip a step that saturated.
@@ -165,7 +165,7 @@ class OverflowWatch:
         if self._skipped is None or self._skipped[1] != self._scaling.losses:
             self._skipped = origin.finding, self._scaling.losses, origin.scale
 
-    def _stray_nan(self, call: Call, origin: Origin | None) -> Origin:
+    def _stray_nan(self, call: RecordedCall, origin: Origin | None) -> Origin:
         """NaN that no operation made. It may mark missing data, so it counts only once the model computes on it."""
         if origin is None or origin.finding.code != "nan-input":
             seen = "it was given NaN that no watched operation had made"
@@ -196,7 +196,7 @@ class OverflowWatch:
         )
 
     def _origins(self, tensors: Iterable[Tensor]) -> list[Origin]:
-        origins = (self._ledger.block(tensor).origin for tensor in tensors)
+        origins = (self._storages.block(tensor).origin for tensor in tensors)
         return [origin for origin in origins if origin is not None]
 
     def _confirm(self, origin: Origin) -> None:

@@ -10,9 +10,9 @@ from pytest_accelsmoke.precision.findings import OperationFinding
 from pytest_accelsmoke.precision.folders import prepare_dump_folder
 from pytest_accelsmoke.precision.options import DEFAULT_MAX_SIZE, Numbers, Options, Words, chosen, size, spans, words
 from pytest_accelsmoke.precision.record import ranks
+from pytest_accelsmoke.precision.record.dispatch import HOOKS, RecordingMode, current_sessions, eager_execution
 from pytest_accelsmoke.precision.record.seeding import deterministic_kernels, seed_generators
 from pytest_accelsmoke.precision.record.session import Session
-from pytest_accelsmoke.precision.record.tap import HOOKS, Tap, current_sessions, eager_execution
 
 
 class Recorder:
@@ -99,7 +99,9 @@ class Recorder:
             running.enter_context(eager_execution())
             HOOKS.acquire()
             running.callback(HOOKS.release)
-            running.enter_context(Tap(HOOKS.modules, lambda: session if os.getpid() == self._process else None))
+            running.enter_context(
+                RecordingMode(HOOKS.modules, lambda: session if os.getpid() == self._process else None)
+            )
             self._running = running.pop_all()
         return self
 

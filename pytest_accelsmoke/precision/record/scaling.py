@@ -4,7 +4,7 @@ import sys
 
 from torch import Tensor
 
-from pytest_accelsmoke.precision.record.calls import Call
+from pytest_accelsmoke.precision.record.calls import RecordedCall
 from pytest_accelsmoke.precision.record.sites import called_by_scaler
 
 UPDATE = "amp_update_scale"
@@ -18,7 +18,7 @@ class LossScaling:
         # How many losses have been scaled.
         self.losses = 0
 
-    def notice(self, call: Call) -> None:
+    def notice(self, call: RecordedCall) -> None:
         family = call.operator.family
         if family == UPDATE:
             self.scale = None
@@ -28,7 +28,7 @@ class LossScaling:
                 self.in_use, self.scale = True, float(factor)
                 self.losses += 1
 
-    def excuses(self, call: Call) -> bool:
+    def excuses(self, call: RecordedCall) -> bool:
         if self.scale is None:
             return False
         return call.place.phase == "backward" or called_by_scaler(sys._getframe())

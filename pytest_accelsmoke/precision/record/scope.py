@@ -4,10 +4,10 @@ from collections.abc import Callable
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
+from pytest_accelsmoke.operations.calls import Operator
+from pytest_accelsmoke.operations.names import bare_name, family_of
 from pytest_accelsmoke.precision.findings import Site
-from pytest_accelsmoke.precision.names import bare_name, family_of
 from pytest_accelsmoke.precision.options import Options, chosen
-from pytest_accelsmoke.precision.record.calls import Operator
 
 
 @lru_cache(maxsize=1 << 16)

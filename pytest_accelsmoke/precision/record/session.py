@@ -9,14 +9,14 @@ from pytest_accelsmoke.errors import InputError
 from pytest_accelsmoke.precision.findings import OperationFinding, Place, Site, remark
 from pytest_accelsmoke.precision.options import Options, chosen
 from pytest_accelsmoke.precision.record import ranks, scaling
-from pytest_accelsmoke.precision.record.calls import Call
+from pytest_accelsmoke.precision.record.calls import RecordedCall
 from pytest_accelsmoke.precision.record.extremes import Holds
-from pytest_accelsmoke.precision.record.ledger import Ledger
 from pytest_accelsmoke.precision.record.overflow import OverflowWatch
 from pytest_accelsmoke.precision.record.reference import ReferenceCheck
 from pytest_accelsmoke.precision.record.scope import Scope
 from pytest_accelsmoke.precision.record.sites import full_stack
 from pytest_accelsmoke.precision.record.steps import StepCounter
+from pytest_accelsmoke.precision.record.storages import Storages
 from pytest_accelsmoke.precision.record.writer import DumpWriter
 from pytest_accelsmoke.text import size_text
 
@@ -38,7 +38,7 @@ class Session:
         self.options = options
         self.rank = rank
         self.steps = StepCounter(options.step_by)
-        self.ledger = Ledger()
+        self.storages = Storages()
         # Operations in scope, and those outside it.
         self.recorded = self.passed_over = 0
         # Why the dump could not be written.
@@ -54,7 +54,7 @@ class Session:
         self._writer: DumpWriter | None = None
         self.overflow = self.reference = None
         if options.overflow:
-            self.overflow = OverflowWatch(options.overflow, self.ledger, self._scaling, narrowed=options.narrowed)
+            self.overflow = OverflowWatch(options.overflow, self.storages, self._scaling, narrowed=options.narrowed)
         if options.reference:
             self.reference = ReferenceCheck(self._scaling)
 
@@ -66,18 +66,18 @@ class Session:
             found.append(remark("size-cap", "warn", message, "Raise --max-size, or narrow the scope."))
         return sorted(found, key=lambda finding: finding.order)
 
-    def run(self, call: Call, phase: str, site: Site, execute: Callable[[], Any]) -> Any:
+    def run(self, call: RecordedCall, phase: str, site: Site, execute: Callable[[], Any]) -> Any:
         if not self._rank_is_final:
             self._follow_rank()
         if self._step != self.steps.number:
             self._begin_step()
         self._scaling.notice(call)
-        self.ledger.note_reads(call)
+        self.storages.note_reads(call)
         if self._selects(call, phase, site):
             self._observe(call, phase, site, execute)
         else:
             call.finish(execute())
-            self.ledger.note_writes(call, None)
+            self.storages.note_writes(call, None)
             self.passed_over += not call.operator.allocates
         if call.operator.family == scaling.UPDATE:
             self.steps.scaler_updated()
@@ -86,17 +86,17 @@ class Session:
 
     def pause(self) -> None:
         """Ends the dump properly. A further operation continues it."""
-        self.ledger.forget_all()
+        self.storages.forget_all()
         self._group = None
         if self._writer and not self.error:
             self._writer.pause()
 
-    def _selects(self, call: Call, phase: str, site: Site) -> bool:
+    def _selects(self, call: RecordedCall, phase: str, site: Site) -> bool:
         if call.operator.allocates or not chosen(self.rank or 0, self.options.ranks):
             return False
         return self._scope is None or self._scope.selects(call.operator, phase, site, self._step)
 
-    def _observe(self, call: Call, phase: str, site: Site, execute: Callable[[], Any]) -> None:
+    def _observe(self, call: RecordedCall, phase: str, site: Site, execute: Callable[[], Any]) -> None:
         inputs = []
         if self.options.out:
             try:
@@ -111,7 +111,7 @@ class Session:
         number = next(self._numbers)
         call.place = Place(call.operator.name, phase, site, self._step, self.rank or 0, number, call.device)
         self.recorded += 1
-        self.ledger.note_writes(call, number)
+        self.storages.note_writes(call, number)
         if self._writer:
             try:
                 self._writer.record(call, inputs)
@@ -124,7 +124,7 @@ class Session:
 
     def _dump(self, root: str) -> DumpWriter:
         if self._writer is None:
-            self._writer = DumpWriter(Path(root), self._folder_name(), self.options, self.ledger)
+            self._writer = DumpWriter(Path(root), self._folder_name(), self.options, self.storages)
         return self._writer
 
     def _give_up(self, error: OSError) -> NoReturn:
@@ -153,7 +153,7 @@ class Session:
 
     def _begin_step(self) -> None:
         self._step = self.steps.number
-        self.ledger.forget_summaries()
+        self.storages.forget_summaries()
         if self.overflow:
             self.overflow.end_step()
 

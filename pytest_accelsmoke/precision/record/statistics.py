@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pytest_accelsmoke.operations.tensors import is_inexact, is_plain, on_host
 from pytest_accelsmoke.precision.dump import Summary
 
 FP16_MAX = 65504.0
@@ -23,44 +24,10 @@ _PIECE = 1 << 17
 _DEVICE_PIECE = 1 << 26
 # Outside these, squares leave the range of float32.
 _SAFE_PEAKS = (1e-15, 1e15)
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # Their range is so wide that a sum is all but sure to be finite if its terms are.
 _SUMMABLE = (torch.float32, torch.bfloat16, torch.float64)
 # Python is quicker than four kernels for a tensor of up to this many elements.
 _FEW = 128
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Whether its values are simply the bytes of its storage."""
-    return (
-        type(tensor) in _PLAIN_TYPES
-        and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_quantized)
-        and (tensor.is_cpu or tensor.device.type not in ("xla", "meta"))
-    )
-
-
-def on_host(tensor: Tensor) -> Tensor | None:
-    """A plain tensor with the same values, which may share their memory. None if there are none to read."""
-    if tensor.is_cpu and is_plain(tensor):
-        return tensor
-    if tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor):
-        return None
-    try:
-        if tensor.is_quantized:
-            tensor = tensor.dequantize()
-        elif tensor.is_nested:
-            tensor = torch.cat([part.reshape(-1) for part in tensor.unbind()])
-        elif tensor.is_sparse:
-            tensor = tensor.coalesce().values()
-        elif tensor.layout is not torch.strided:
-            tensor = tensor.to_dense() if "mkldnn" in str(tensor.layout) else tensor.values()
-        tensor = tensor.cpu()
-        if type(tensor) in _PLAIN_TYPES:
-            return tensor
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
-    except (NotImplementedError, TypeError):
-        return None
 
 
 def summarise(tensors: Sequence[Tensor]) -> list[Summary | None]:
@@ -82,10 +49,6 @@ def look_ordinary(tensors: Sequence[Tensor]) -> bool:
             rows.append([flat.amin(), flat.amax()] if is_half else [summable.sum()])
             limits.append(FP16_MAX if is_half else math.inf)
     return not rows or all(abs(value) < limit for row, limit in zip(_fetch(rows), limits, strict=True) for value in row)
-
-
-def is_inexact(tensor: Tensor) -> bool:
-    return tensor.dtype.is_floating_point or tensor.dtype.is_complex
 
 
 def _flat(tensor: Tensor) -> Tensor | None:

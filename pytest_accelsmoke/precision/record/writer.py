@@ -12,20 +12,21 @@ import torch
 from torch import Tensor
 
 from pytest_accelsmoke import __version__
+from pytest_accelsmoke.operations.rounding import rounding_of
+from pytest_accelsmoke.operations.tensors import dtype_name, on_host, shape_of
 from pytest_accelsmoke.precision import dump, tensor_files
 from pytest_accelsmoke.precision.dump import Operand, Operation, Summary
 from pytest_accelsmoke.precision.options import Options
-from pytest_accelsmoke.precision.record.calls import Call, dtype_name, shape_of
-from pytest_accelsmoke.precision.record.ledger import Block, Ledger, layout_key, summary_key
-from pytest_accelsmoke.precision.record.rounding import rounding_of
+from pytest_accelsmoke.precision.record.calls import RecordedCall
 from pytest_accelsmoke.precision.record.sites import full_stack
-from pytest_accelsmoke.precision.record.statistics import on_host, summarise
+from pytest_accelsmoke.precision.record.statistics import summarise
+from pytest_accelsmoke.precision.record.storages import Block, Storages, layout_key, summary_key
 
 
 class DumpWriter:
-    def __init__(self, root: Path, name: str, options: Options, ledger: Ledger) -> None:
+    def __init__(self, root: Path, name: str, options: Options, storages: Storages) -> None:
         self._options = options
-        self._ledger = ledger
+        self._storages = storages
         self._lock = threading.Lock()
         self._room = options.max_size
         self._file_numbers = itertools.count()
@@ -46,12 +47,12 @@ class DumpWriter:
         self._write('{"event":"end"}')
         self._file.close()
 
-    def read_inputs(self, call: Call) -> list[Operand]:
+    def read_inputs(self, call: RecordedCall) -> list[Operand]:
         # A collective other than a reduction may be handed a buffer to fill.
         unknown = call.operator.kind == "collective" and "reduce" not in call.operator.family
         return self._operands(call.inputs, measure=not (unknown or call.moves_garbage), with_producer=True)
 
-    def record(self, call: Call, inputs: list[Operand]) -> None:
+    def record(self, call: RecordedCall, inputs: list[Operand]) -> None:
         operator = call.operator
         # A collective's result arrives later.
         known = operator.kind != "collective" and not call.moves_garbage
@@ -68,7 +69,7 @@ class DumpWriter:
             self._write(dump.encode(operation))
 
     def _operands(self, tensors: list[Tensor], *, measure: bool, with_producer: bool) -> list[Operand]:
-        blocks = [self._ledger.block(tensor) for tensor in tensors]
+        blocks = [self._storages.block(tensor) for tensor in tensors]
         summaries = self._summaries(tensors, blocks) if measure else [None] * len(tensors)
         operands = []
         for tensor, block, summary in zip(tensors, blocks, summaries, strict=True):

@@ -41,10 +41,10 @@ class _TorchFinder:
         if importlib.util.find_spec("pytest_accelsmoke") is None:
             sys.path.append(str(_HERE.parents[2]))
         from pytest_accelsmoke.precision.options import Options
-        from pytest_accelsmoke.precision.record.follower import Follower
+        from pytest_accelsmoke.precision.record.process import ProcessRecorder
 
         settings = json.loads(self._settings)
-        Follower(Options(**settings["options"]), Path(settings["mailbox"])).start()
+        ProcessRecorder(Options(**settings["options"]), Path(settings["mailbox"])).start()
 
 
 def _run_the_shadowed_module() -> None:

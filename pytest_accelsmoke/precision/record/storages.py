@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from pytest_accelsmoke.operations.tensors import is_plain, tensors_in
 from pytest_accelsmoke.precision.dump import Summary
-from pytest_accelsmoke.precision.record.calls import Call, tensors_in
-from pytest_accelsmoke.precision.record.statistics import is_plain
+from pytest_accelsmoke.precision.record.calls import RecordedCall
 
 # These pass elements on without looking at them, so they may handle memory that was never written.
 _MOVING_KINDS = ("copy", "indexing")
@@ -66,7 +66,7 @@ class _StorageKeys:
         return self._references[storage._cdata]
 
 
-class Ledger:
+class Storages:
     def __init__(self) -> None:
         self._keys = _StorageKeys()
         self._blocks: WeakKeyDictionary[Any, Block] = WeakKeyDictionary()
@@ -100,11 +100,11 @@ class Ledger:
                 block = self.block(base)
                 self._blocks[storage] = replace(block, summaries={}, files={}) if is_plain(view) else block
 
-    def note_reads(self, call: Call) -> None:
+    def note_reads(self, call: RecordedCall) -> None:
         if call.operator.kind in _MOVING_KINDS:
             call.moves_garbage = any(self.block(tensor).uninitialised for tensor in call.inputs)
 
-    def note_writes(self, call: Call, index: int | None) -> None:
+    def note_writes(self, call: RecordedCall, index: int | None) -> None:
         operator = call.operator
         garbage = operator.allocates or call.moves_garbage
         for tensor in call.outputs:

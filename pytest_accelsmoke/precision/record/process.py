@@ -14,10 +14,10 @@ from typing import Any
 from pytest_accelsmoke.precision.options import Options
 from pytest_accelsmoke.precision.progress import Progress, request_stop, write_progress
 from pytest_accelsmoke.precision.record import ranks
+from pytest_accelsmoke.precision.record.dispatch import HOOKS, RecordingMode, eager_execution
 from pytest_accelsmoke.precision.record.seeding import deterministic_kernels, seed_generators
 from pytest_accelsmoke.precision.record.session import Session
 from pytest_accelsmoke.precision.record.sites import frames
-from pytest_accelsmoke.precision.record.tap import HOOKS, Tap, eager_execution
 
 # Threads and processes that only carry data. They run at their own pace, so no two dumps would agree on them.
 _CARRIERS = (
@@ -27,7 +27,7 @@ _CARRIERS = (
 )
 
 
-class Follower:
+class ProcessRecorder:
     def __init__(self, options: Options, mailbox: Path) -> None:
         self._options = options
         self._mailbox = mailbox
@@ -39,7 +39,7 @@ class Follower:
             self._lasting.enter_context(deterministic_kernels())
             seed_generators(self._options.seed)
         HOOKS.acquire()
-        self._new_tap().__enter__()
+        self._new_mode().__enter__()
         self._follow_threads()
         os.register_at_fork(after_in_child=self._reset)
         atexit.register(self._finish)
@@ -48,19 +48,19 @@ class Follower:
     def _reset(self) -> None:
         # By XLA ordinal for a thread that is a rank; under None for the rest of the process.
         self._sessions: dict[int | None, Session] = {}
-        self._by_tap: dict[object, Session | None] = {}
+        self._by_thread: dict[object, Session | None] = {}
         self._lock = threading.RLock()
         self._name = os.urandom(8).hex()
 
-    def _new_tap(self, key: object = None) -> Tap:
+    def _new_mode(self, key: object = None) -> RecordingMode:
         def find_session() -> Session | None:
-            if key not in self._by_tap:
+            if key not in self._by_thread:
                 if _is_importing_main():
                     return None
-                self._by_tap[key] = self._session_for_thread()
-            return self._by_tap[key]
+                self._by_thread[key] = self._session_for_thread()
+            return self._by_thread[key]
 
-        return Tap(HOOKS.modules, find_session)
+        return RecordingMode(HOOKS.modules, find_session)
 
     def _session_for_thread(self) -> Session | None:
         modules = {frame.f_globals.get("__name__") for frame in frames(sys._getframe())}
@@ -84,10 +84,10 @@ class Follower:
         @functools.wraps(bootstrap)
         def bootstrap_recorded(thread: threading.Thread) -> None:
             try:
-                with self._new_tap(thread):
+                with self._new_mode(thread):
                     bootstrap(thread)
             finally:
-                self._by_tap.pop(thread, None)
+                self._by_thread.pop(thread, None)
 
         thread_type._bootstrap_inner = bootstrap_recorded
 

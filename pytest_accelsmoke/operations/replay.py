@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_accelsmoke.precision.record.calls import Call, tensors_in
-from pytest_accelsmoke.precision.record.statistics import is_inexact, on_host
+from pytest_accelsmoke.operations.calls import Call
+from pytest_accelsmoke.operations.tensors import is_inexact, on_host, tensors_in
 
 _HOST = torch.device("cpu")
 # Kernels of one vendor, and the operator that does the same on the host from the same leading arguments.

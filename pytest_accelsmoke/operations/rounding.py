@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from pytest_accelsmoke.precision.names import PRODUCT_KINDS
-from pytest_accelsmoke.precision.record.calls import Call
+from pytest_accelsmoke.operations.calls import Call
+from pytest_accelsmoke.operations.names import PRODUCT_KINDS
 
 # TF32 and Ascend's HF32 keep about as many bits as float16.
 _SETTINGS = {"tf32": "float16", "bf16": "bfloat16"}

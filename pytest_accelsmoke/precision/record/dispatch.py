@@ -10,60 +10,43 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from pytest_accelsmoke.precision.record import xla
-from pytest_accelsmoke.precision.record.calls import Call, describe
+from pytest_accelsmoke.operations.calls import Operator
+from pytest_accelsmoke.operations.dispatch import OperationMode
+from pytest_accelsmoke.precision.record.calls import RecordedCall
 from pytest_accelsmoke.precision.record.session import Session
 from pytest_accelsmoke.precision.record.sites import Locator, ModulePaths
 
 
-class Tap(TorchDispatchMode):
+class RecordingMode(OperationMode):
     """Serves the thread that enters it. `find_session` gives None where nothing is to be recorded."""
-
-    # Let `torch.cond` and flex attention through rather than refuse them.
-    supports_higher_order_operators = True
 
     def __init__(self, modules: ModulePaths, find_session: Callable[[], Session | None]) -> None:
         super().__init__()
         self.find_session = find_session
         self._locator = Locator(modules)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if any(kind.__module__.startswith("torch.distributed.") for kind in types):
-            return NotImplemented  # DTensor comes back with the operations on its local shards.
-        run = xla.create_wrapped if kwargs and xla.creates_tensor(args, kwargs) else _call
-        operator = describe(func)
-        session = self.find_session() if operator else None
-        if operator is None or session is None or _has_no_values():
-            return run(func, args, kwargs)
+    def on_operation(
+        self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], execute: Callable[[], Any]
+    ) -> Any:
+        session = self.find_session()
+        if session is None:
+            return execute()
         node = torch._C._current_autograd_node()
         if operator.is_view:
             if self._locator.made_node():
                 self._locator.locate(sys._getframe(), node)
-            result = run(func, args, kwargs)
-            session.ledger.note_view(args[0], result)
+            result = execute()
+            session.storages.note_view(args[0], result)
             return result
         site = self._locator.locate(sys._getframe(), node)
         # An optimizer's closure runs the model, with gradients on.
         updating = session.steps.optimizer is not None and not torch.is_grad_enabled() and not site.module
         phase = "backward" if node else "optimizer" if updating else "forward"
-        call = Call(operator, args, kwargs, node._sequence_nr() if node else None)
-        return session.run(call, phase, site, lambda: run(func, args, kwargs))
-
-
-def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return function(*args, **kwargs)
-
-
-def _has_no_values() -> bool:
-    """While a CUDA graph is captured, and while DTensor works out shapes on fake tensors."""
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-        return True
-    active_mode = getattr(torch._C, "_get_dispatch_mode", None)  # From torch 2.2.
-    return active_mode is not None and active_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+        call = RecordedCall(operator, args, kwargs, node._sequence_nr() if node else None)
+        return session.run(call, phase, site, execute)
 
 
 def eager_execution() -> AbstractContextManager[Any]:
@@ -74,8 +57,8 @@ def eager_execution() -> AbstractContextManager[Any]:
 
 def current_sessions() -> list[Session]:
     """Those that record this thread."""
-    taps = (mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, Tap))
-    return [session for tap in taps if (session := tap.find_session())]
+    modes = (mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, RecordingMode))
+    return [session for mode in modes if (session := mode.find_session())]
 
 
 class Hooks:
