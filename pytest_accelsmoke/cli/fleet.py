@@ -9,11 +9,11 @@ from pytest_accelsmoke.cli.common import Parser, duration, print_json
 from pytest_accelsmoke.errors import InputError
 from pytest_accelsmoke.fleet.check_options import option_value
 from pytest_accelsmoke.fleet.collect import Fleet, collect
+from pytest_accelsmoke.fleet.fanout import check_hosts, has_passed, record_path
 from pytest_accelsmoke.fleet.hosts import parse_hosts
 from pytest_accelsmoke.fleet.remote import RemoteCheck
 from pytest_accelsmoke.fleet.ssh import DEFAULT_FANOUT, require_ssh
 from pytest_accelsmoke.fleet.summary import EXIT_STATUS, summarise, worst_verdict
-from pytest_accelsmoke.fleet.sweep import has_passed, record_path, sweep
 from pytest_accelsmoke.options import OPTIONS
 from pytest_accelsmoke.reports.fleet_json import fleet_json
 from pytest_accelsmoke.reports.fleet_text import fleet_text
@@ -33,14 +33,14 @@ def main(arguments: list[str]) -> int:
     if options.fanout < 1:
         raise InputError("--fanout must be at least 1")
     ssh_options = _ssh_options(options)
-    hosts = parse_hosts(options.hosts)
+    hosts = parse_hosts(options.hosts, ports=True)
     require_ssh()
 
     due = [host for host in hosts if not (options.rerun and has_passed(options.out, host))]
     if due:
         usual_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
-            sweep(due, options.out, check, options.fanout, ssh_options)
+            check_hosts(due, options.out, check, options.fanout, ssh_options)
         finally:
             signal.signal(signal.SIGTERM, usual_handler)
 

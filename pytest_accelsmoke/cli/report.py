@@ -28,7 +28,7 @@ def main(arguments: list[str]) -> int:
 def _report(options: argparse.Namespace) -> int:
     if options.html and options.html.suffix.lower() == ".json":
         raise InputError(f"--html needs the page's own path, and {options.html} looks like a record")
-    expected = [] if options.hosts is None else [host.node for host in parse_hosts(options.hosts)]
+    expected = [] if options.hosts is None else [host.node for host in parse_hosts(options.hosts, ports=True)]
     previous = options.previous and collect([options.previous])
     fleet = collect(options.results, expected, options.max_age)
     _require_records(fleet, options.results)

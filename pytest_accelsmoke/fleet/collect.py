@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from pytest_accelsmoke.errors import InputError
 from pytest_accelsmoke.fleet.nodeset import natural_order
-from pytest_accelsmoke.fleet.stand_in import stand_in
+from pytest_accelsmoke.fleet.placeholder import placeholder_record
 from pytest_accelsmoke.record_file import read_record, start_time
 from pytest_accelsmoke.results import VERDICT_WORDS, Record
 
@@ -85,7 +85,7 @@ def collect(paths: Iterable[Path], expected: Iterable[str] = (), max_age: float 
         try:
             result = _digest(read_record(file), file)
         except InputError as error:
-            record = stand_in(file.stem, "unreadable-record", f"unreadable result file: {error}")
+            record = placeholder_record(file.stem, "unreadable-record", f"unreadable result file: {error}")
             unreadable.append(HostResult(record, file, is_host=False))
         else:
             (fleet.drills if result.record.drill else by_host[result.host.lower()]).append(result)
@@ -172,7 +172,7 @@ def _unless_stale(result: HostResult, max_age: float) -> HostResult:
     else:
         return result
     message = f"stale record: {result.file} {seen}; it said {VERDICT_WORDS[result.record.verdict]}"
-    record = replace(stand_in(result.host, "stale-record", message), started=result.record.started)
+    record = replace(placeholder_record(result.host, "stale-record", message), started=result.record.started)
     return HostResult(record, result.file)
 
 
@@ -198,5 +198,5 @@ def _missing(fleet: Fleet, expected: Iterable[str]) -> list[HostResult]:
             result.is_host = True
         else:
             seen = "it has only a drill's" if name in drilled else "the host is expected, but no file names it"
-            missing.append(HostResult(stand_in(host, "missing-record", f"no record: {seen}")))
+            missing.append(HostResult(placeholder_record(host, "missing-record", f"no record: {seen}")))
     return missing

@@ -18,7 +18,7 @@ from pytest_accelsmoke.files import write_atomically
 from pytest_accelsmoke.fleet import slurm
 from pytest_accelsmoke.fleet.check_options import option_value, without
 from pytest_accelsmoke.fleet.drain import drain_causes
-from pytest_accelsmoke.fleet.stand_in import stand_in
+from pytest_accelsmoke.fleet.placeholder import placeholder_record
 from pytest_accelsmoke.record_file import read_record, record_json
 from pytest_accelsmoke.results import Record
 from pytest_accelsmoke.text import decode, one_line
@@ -98,13 +98,13 @@ def _check(host: str, options: list[str], environment: dict[str, str], seconds: 
         said = decode(log.read_bytes()).strip()
         print(said, file=sys.stderr)
         if process.returncode is None:
-            return stand_in(host, "no-answer", f"timed out: the check did not end within {seconds:.0f} s")
+            return placeholder_record(host, "no-answer", f"timed out: the check did not end within {seconds:.0f} s")
         try:
             return read_record(path)
         except InputError:
             code = "options-refused" if process.returncode == USAGE_EXIT else "no-result"
             last_line = said.rpartition("\n")[2].removeprefix("accelsmoke: error: ")
-            return stand_in(host, code, f"no result: {last_line or f'exit status {process.returncode}'}")
+            return placeholder_record(host, code, f"no result: {last_line or f'exit status {process.returncode}'}")
 
 
 def _outcome(record: Record) -> Outcome:

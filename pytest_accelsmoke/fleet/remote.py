@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from pytest_accelsmoke.errors import USAGE_EXIT, InputError
 from pytest_accelsmoke.fleet.hosts import Host
+from pytest_accelsmoke.fleet.placeholder import placeholder_record
 from pytest_accelsmoke.fleet.ssh import Reply
-from pytest_accelsmoke.fleet.stand_in import stand_in
 from pytest_accelsmoke.record_file import parse_record, record_json
 from pytest_accelsmoke.results import Record
 
@@ -69,7 +69,7 @@ def read_reply(node: str, reply: Reply) -> tuple[Record, str]:
     try:
         record = parse_record(text, "the record that it sent") if text else _explain_silence(node, reply)
     except InputError as error:
-        record, text = stand_in(node, "no-result", f"no result: {error}"), ""
+        record, text = placeholder_record(node, "no-result", f"no result: {error}"), ""
     if text and record.host == node:
         return record, f"{text}\n"
     record = replace(record, host=node, seconds=record.seconds or round(reply.seconds, 1))
@@ -83,11 +83,11 @@ def _explain_silence(node: str, reply: Reply) -> Record:
         code, headline = "unreachable", "unreachable"
     elif reply.status == ACTIVATION_FAILED:
         reason = reply.reason if reply.stderr.strip() else "it printed nothing"  # The status is ours, not its own.
-        return stand_in(node, "activation-failed", f"the activation command failed: {reason}")
+        return placeholder_record(node, "activation-failed", f"the activation command failed: {reason}")
     elif reply.status in _NOT_RUNNABLE or "No module named" in reply.reason:
         code, headline = "not-installed", "accelsmoke is not installed"
     elif reply.status == USAGE_EXIT:
         code, headline = "options-refused", "the check refused its options"
     else:
         code, headline = "no-result", "no result"
-    return stand_in(node, code, f"{headline}: {reply.reason.removeprefix('accelsmoke: error: ')}")
+    return placeholder_record(node, code, f"{headline}: {reply.reason.removeprefix('accelsmoke: error: ')}")

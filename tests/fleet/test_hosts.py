@@ -71,11 +71,46 @@ def test_a_host_file_as_people_keep_it(tmp_path, encoding):
         ("a activate='source x", "quote is not closed"),
         ("a expect=4\na expect=8", "already has expect=4"),
         ("expect=8", "must follow a host"),
+        ("a\n8\n", "line 2: '8' is not a host name"),
+        ("a\nb port=2222\n", "line 2: port= cannot be used here"),
+        ("a port=ssh", "needs a number from 1"),
+        ("a\n10.0.0.2 b\n", "line 2: an address beside a name"),
+        ("tn01; the old one\n", "line 1: `;` may start a comment"),
+        ("Cluster A\nhost,rack\na,1\n", "line 2: this looks like a table's header"),
+        ("rack,host\nr1,a\nr2\n", "line 3: the host's column is empty"),
+        ("a\n!a\n", "names no host"),
     ],
 )
 def test_what_cannot_be_meant_is_refused_with_the_cause(text, cause):
     with pytest.raises(InputError, match=cause):
         parse_host_lines(text, "hosts")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "tn[01-03]\n!tn03\n",
+        "! TN03\ntn01\ntn02\nops@tn03\n",
+        "tn01 8\ntn02\t8\n",
+        "tn01,8\ntn02,8\n",
+        "tn01 8 tn02 8\n",
+        "tn01 8 all.q@tn01 UNDEFINED\ntn02 8 all.q@tn02 UNDEFINED\n",
+        "; rack one\ntn01 ; the old one\ntn02 slots=8 ;new\n",
+        "tn01;tn02\n",
+        "hostname\ntn01\ntn02\n",
+        'Rack,"Host Name",Note\nr1,tn01,"old, slow"\n,,\nr1,tn02,\n',
+        "sep=;\nnode;gpus\ntn01;8\ntn02;8\n",
+        "NAME   STATUS   AGE\ntn01   Ready    3d\ntn02   Ready    3d\n",
+    ],
+)
+def test_exclusions_counts_comments_and_tables(text):
+    assert parse_host_lines(text, "hosts") == [Host("tn01"), Host("tn02")]
+
+
+def test_a_port_reaches_ssh_from_a_line_or_a_column():
+    for text in ("ops@a port=2222 expect=4\n", "host,port,expect\nops@a,2222,4\n"):
+        (host,) = parse_host_lines(text, "hosts", ports=True)
+        assert (host.node, host.expect, host.destination) == ("a", 4, "ssh://ops@a:2222")
 
 
 @pytest.mark.parametrize("missing", ["./hosts", "hosts.txt"])
@@ -103,7 +138,11 @@ def test_a_folded_set_expands_to_its_names_here_and_in_clustershell(names):
 
 
 @seeded
-@given(st.lists(st.sampled_from([*"a1-,![]:=# '\"\n/@.", "expect=", "activate=", "slots=2"]), max_size=12).map("".join))
+@given(
+    st.lists(st.sampled_from([*"a1-,;![]:=# '\"\n/@.", "host", "expect=", "activate=", "slots=2"]), max_size=12).map(
+        "".join
+    )
+)
 def test_any_text_is_refused_or_gives_names_that_are_safe_for_ssh(text):
     with contextlib.suppress(InputError):
         for host in parse_host_lines(text, "hosts"):

@@ -49,10 +49,10 @@ def test_a_dead_a_hung_and_a_bare_host_spoil_nothing_else(tmp_path):
         assert json.loads(report.stdout)["exclude"] == "bare,dead,short,stranger"
 
 
-def test_a_hung_device_comes_back_as_a_verdict_before_the_hosts_timeout(tmp_path):
+def test_a_hung_device_comes_back_as_a_verdict_before_the_timeout_of_a_host_on_its_own_port(tmp_path):
     with Rig(tmp_path, ["n1"]) as rig:
-        rig.start_sshd("n1")
-        command = [*ACCELSMOKE, "fleet", "n1", "--out=out", f"--python={sys.executable}", "--timeout=60"]
+        rig.start_sshd("n1", options=["Port 2222"])
+        command = [*ACCELSMOKE, "fleet", "n1 port=2222", "--out=out", f"--python={sys.executable}", "--timeout=60"]
         assert rig.run("ctl", [*command, *QUICK, "--accel-inject=hang@cpu:1"]).returncode == 1
         record = json.loads((rig.folder / "out" / "n1.json").read_text())
         assert (record["findings"][0]["code"], record["findings"][0]["device"]) == ("hang", "cpu:1")

@@ -22,7 +22,7 @@ _ADVICE: dict[str, tuple[Blame, Action, str]] = {
 }
 
 
-def stand_in(host: str, code: str, message: str) -> Record:
+def placeholder_record(host: str, code: str, message: str) -> Record:
     blame, action, fix = _ADVICE[code]
     return Record(
         host=host,

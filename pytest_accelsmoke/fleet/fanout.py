@@ -10,9 +10,9 @@ from pytest_accelsmoke.files import write_atomically
 from pytest_accelsmoke.fleet.collect import PASSING
 from pytest_accelsmoke.fleet.hosts import Host
 from pytest_accelsmoke.fleet.nodeset import fold
+from pytest_accelsmoke.fleet.placeholder import placeholder_record
 from pytest_accelsmoke.fleet.remote import RemoteCheck, read_reply
 from pytest_accelsmoke.fleet.ssh import Reply, run_on_hosts
-from pytest_accelsmoke.fleet.stand_in import stand_in
 from pytest_accelsmoke.record_file import read_record, record_json
 from pytest_accelsmoke.results import VERDICT_WORDS, Record
 from pytest_accelsmoke.text import counted, one_line
@@ -32,13 +32,17 @@ def has_passed(folder: Path, host: Host) -> bool:
     return record.verdict in PASSING and not record.drill
 
 
-def sweep(hosts: Sequence[Host], folder: Path, check: RemoteCheck, fanout: int, ssh_options: Sequence[str]) -> None:
+def check_hosts(
+    hosts: Sequence[Host], folder: Path, check: RemoteCheck, fanout: int, ssh_options: Sequence[str]
+) -> None:
     """Write each host's record as it arrives, and show the progress on stderr."""
     _make_writable(folder)
-    waiting = {host.name: host for host in hosts}
+    waiting = {host.destination: host for host in hosts}
 
     def mark_unfinished(host: Host) -> None:
-        record = stand_in(host.node, "unfinished", "not checked: the fleet run ended before this host answered")
+        record = placeholder_record(
+            host.node, "unfinished", "not checked: the fleet run ended before this host answered"
+        )
         write_atomically(record_path(folder, host), record_json(record))
 
     def save(reply: Reply) -> None:
@@ -53,7 +57,7 @@ def sweep(hosts: Sequence[Host], folder: Path, check: RemoteCheck, fanout: int, 
     for host in hosts:
         if has_passed(folder, host):
             mark_unfinished(host)
-    commands = {host.name: check.command(host) for host in hosts}
+    commands = {host.destination: check.command(host) for host in hosts}
     try:
         run_on_hosts(commands, timeout=check.timeout, fanout=fanout, ssh_options=ssh_options, on_reply=save)
     finally:
