@@ -3,6 +3,7 @@
 import codecs
 import importlib
 import io
+import json
 import re
 import zlib
 from collections.abc import Iterable, Iterator
@@ -10,7 +11,6 @@ from itertools import chain
 from typing import IO
 
 from pytest_accelsmoke.errors import InputError
-from pytest_accelsmoke.text import detect_encoding
 
 BLOCK_BYTES = 256 * 1024
 # A line longer than a block is cut into pieces that overlap by this much, so that no message is cut in all of them.
@@ -103,7 +103,8 @@ class _Rewound(io.RawIOBase):
 
 def _as_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
     start = next(chunks, b"")
-    encoding = detect_encoding(start)
-    if encoding == "utf-8-sig":
+    # A log that was truncated while open starts with a run of zero bytes, which would pass for UTF-32.
+    encoding = "utf-8" if start.startswith(b"\0\0") else json.detect_encoding(start)
+    if encoding.startswith("utf-8"):
         return chain([start.removeprefix(codecs.BOM_UTF8)], chunks)
     return (text.encode() for text in codecs.iterdecode(chain([start], chunks), encoding, errors="replace"))

@@ -6,8 +6,9 @@ from functools import cache
 from pathlib import Path
 from typing import Literal, cast, get_args
 
+from pytest_accelsmoke.analysis.blame import blame_node
 from pytest_accelsmoke.diagnosis import xids
-from pytest_accelsmoke.results import Action, Blame
+from pytest_accelsmoke.results import Action, Blame, Finding, Severity
 
 # From the most telling to the least: a root cause; an error that has several; what the other ranks see of a
 # failure; a line that only says that something failed; a report that is no failure.
@@ -51,6 +52,15 @@ class Cause:
     signatures: tuple[str, ...] = ()
     # A line that also has one of these does not count.
     unless: tuple[str, ...] = ()
+
+    def finding(self, seen: str) -> Finding:
+        """Return the finding for a line that shows this cause. Only a message with no other cause blames the node."""
+        severity: Severity = "note" if self.role == "note" else "fail"
+        message = f"{self.title}: {seen}"
+        if self.blame == "hardware" or self.blame == "system":
+            finding = Finding(self.code, severity, "unknown", message, self.fix, self.action)
+            return blame_node(finding, self.blame, "reported")
+        return Finding(self.code, severity, self.blame, message, self.fix, self.action)
 
 
 @cache

@@ -15,12 +15,12 @@ from pytest_accelsmoke.diagnosis.signatures import Signature, SignatureSet, shap
 from pytest_accelsmoke.diagnosis.xids import parse_xid
 
 if TYPE_CHECKING:
-    from pytest_accelsmoke.diagnosis.sieve import Sieve
+    from pytest_accelsmoke.diagnosis.prefilter import Prefilter
 
 _REMEMBERED_BYTES = 4 * 1024 * 1024
 _SET_ENTRY_BYTES = 100
 _UNFOLDED_BLOCKS = 100
-# Up to here, loading the sieve costs more than it saves.
+# Up to here, loading the prefilter costs more than it saves.
 _SMALL_LOG_BYTES = 2 * 1024 * 1024
 _XID = "Xid"
 
@@ -107,15 +107,15 @@ class LineMatcher:
 
 
 @cache
-def _sieve() -> "Sieve":
-    from pytest_accelsmoke.diagnosis.sieve import Sieve
+def _prefilter() -> "Prefilter":
+    from pytest_accelsmoke.diagnosis.prefilter import Prefilter
 
-    return Sieve(_catalogue()[0].signatures)
+    return Prefilter(_catalogue()[0].signatures)
 
 
 def _possible_lines(block: bytes) -> bytes:
     """The block without the lines that no signature can match."""
-    signatures = _sieve().possible_in(block)
+    signatures = _prefilter().possible_in(block)
     words = words_of(block) if signatures else b""
     spans = {span for signature in signatures for span in signature.possible_spans(words)}
     return b"\n".join(block[start:end] for start, end in sorted(spans))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pytest_accelsmoke.diagnosis.blocks import BLOCK_BYTES, whole_lines
 from pytest_accelsmoke.diagnosis.catalogue import ROLES, Cause, Role, causes
 from pytest_accelsmoke.diagnosis.lines import LineMatcher, Match
-from pytest_accelsmoke.results import Finding, Severity
+from pytest_accelsmoke.results import Finding
 from pytest_accelsmoke.text import one_line
 
 EVIDENCE_CHARACTERS = 300
@@ -23,9 +23,7 @@ class Sighting:
 
     @property
     def finding(self) -> Finding:
-        cause = self.cause
-        severity: Severity = "note" if cause.role == "note" else "fail"
-        return Finding(cause.code, severity, cause.blame, f"{cause.title}: {self.evidence}", cause.fix, cause.action)
+        return self.cause.finding(self.evidence)
 
 
 class Scan:

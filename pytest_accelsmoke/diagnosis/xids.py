@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from pytest_accelsmoke.results import Action, Blame
+from pytest_accelsmoke.analysis.blame import blame_node
+from pytest_accelsmoke.results import Action, Blame, Finding
 
 # NVIDIA's catalogue of Xids and their actions, as gpud carries it.
 SOURCE = "https://github.com/leptonai/gpud/blob/main/components/accelerator/nvidia/xid/catalog_generated.go"
@@ -31,6 +32,10 @@ class XidRule:
     @property
     def blame(self) -> Blame:
         return "hardware" if self.kind == "hardware" else "unknown"
+
+    def blamed(self, finding: Finding) -> Finding:
+        """Return `finding` with the node at fault if this Xid has no other cause, and else as it is."""
+        return blame_node(finding, "hardware", "reported") if self.kind == "hardware" else finding
 
 
 RULES: dict[int, XidRule] = {

@@ -58,6 +58,13 @@ def test_no_signature_belongs_to_two_causes():
     assert [choice for choice, count in counts.items() if count > 1] == []
 
 
+def test_the_node_is_blamed_only_with_evidence():
+    findings = diagnose("\n".join([*(line for _, line in SAMPLES), "NVRM: Xid (PCI:0000:3b:00): 79, pid=1"]))
+    assert {finding.blame for finding in findings} >= set(DRAIN_BLAMES)
+    for finding in findings:
+        assert finding.evidence == ("reported" if finding.blame in DRAIN_BLAMES else None)
+
+
 def test_a_symptom_never_drains_a_node():
     assert [code for code, cause in causes().items() if is_symptom(code) and cause.blame in DRAIN_BLAMES] == []
 
@@ -66,7 +73,12 @@ def test_a_symptom_never_drains_a_node():
     ("line", "blame"),
     [
         ("RuntimeError: CUDA error: uncorrectable ECC error encountered", "hardware"),
-        ("Failed to initialize NVML: Driver/library version mismatch", "system"),
+        ("NVRM: GPU 0000:3b:00.0: RmInitAdapter failed! (0x62:0x40:2015)", "system"),
+        ("Failed to initialize NVML: Driver/library version mismatch", "unknown"),
+        ("No devices were found", "unknown"),
+        ("OSError: [Errno 116] Stale file handle", "environment"),
+        ("INFO: task python:411 blocked for more than 120 seconds.", "unknown"),
+        ("NCCL WARN NET/IB : Got completion from peer 192.0.2.1<51> with status=12 opcode=0", "unknown"),
         ("RuntimeError: CUDA error: all CUDA-capable devices are busy or unavailable", "busy"),
         ("TPU initialization failed: open(/dev/accel0): Operation not permitted", "busy"),
         ("torch.OutOfMemoryError: CUDA out of memory.", "environment"),

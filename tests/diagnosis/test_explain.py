@@ -54,6 +54,7 @@ def test_one_ranks_cause_comes_before_the_timeouts_of_63(explain, line, code):
         pytest.param(b"step one, in UTF-8\n" + SHORT_LOG.partition("\n")[2].encode("utf-16-le"), id="mixed-encodings"),
         pytest.param(SHORT_LOG.replace("CUDA", "\x1b[1;31mCUDA\x1b[0m"), id="colours"),
         pytest.param(SHORT_LOG.encode().replace(b"step", b"\xff\xc3 step").replace(b"GiB", b"\x80"), id="invalid"),
+        pytest.param(bytes(4096) + SHORT_LOG.encode(), id="truncated-while-open"),
         pytest.param(SHORT_LOG.upper(), id="capitals"),
         pytest.param(SHORT_LOG.replace("step 2", "\r 10%|#\r 20%|##"), id="progress-bar"),
         pytest.param(gzip.compress(SHORT_LOG.encode()), id="gzip"),

@@ -1,13 +1,13 @@
 import pytest
 
-from pytest_accelsmoke.diagnosis.sieve import Sieve
+from pytest_accelsmoke.diagnosis.prefilter import Prefilter
 from pytest_accelsmoke.diagnosis.signatures import SignatureSet
 
-SIEVE = Sieve(SignatureSet(["uncorrectable ECC error", "EI0006", "exitcode -9"]).signatures)
+PREFILTER = Prefilter(SignatureSet(["uncorrectable ECC error", "EI0006", "exitcode -9"]).signatures)
 
 
 def phrases(text):
-    return [signature.phrase for signature in SIEVE.possible_in(text)]
+    return [signature.phrase for signature in PREFILTER.possible_in(text)]
 
 
 @pytest.mark.parametrize(

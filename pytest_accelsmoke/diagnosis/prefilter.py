@@ -26,7 +26,7 @@ _FIBONACCI_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _PIECE_BYTES = 32 * 1024
 
 
-class Sieve:
+class Prefilter:
     def __init__(self, signatures: Sequence[Signature]) -> None:
         self._signatures = signatures
         tokens = [[*signature.words, *signature.numbers] for signature in signatures]
