@@ -4,7 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from pytest_accelsmoke.fleet.collect import Fleet, HostResult, node_model
+from pytest_accelsmoke.fleet.collect import Fleet, HostResult
+from pytest_accelsmoke.fleet.measurements import node_model
 from pytest_accelsmoke.fleet.outliers import Outlier, rate_unit
 from pytest_accelsmoke.results import DRAIN_BLAMES, SEVERITY_ORDER, Finding
 from pytest_accelsmoke.text import counted
@@ -111,7 +112,7 @@ def hosts_with_fewer_devices(results: Iterable[HostResult]) -> Iterator[HostFind
 
 
 def superseded_records(fleet: Fleet) -> Iterator[HostFinding]:
-    fix = "If these are different machines, give each its own name with --accel-host."
+    fix = "For many nights, use `accelsmoke history`. If these are different machines, name each with --accel-host."
     for result in fleet.superseded:
         message = f"another record of this host counts instead: {result.file} said {result.record.verdict}"
         yield result.host, Finding("superseded-record", "note", "data", message, fix, "none")

@@ -3,16 +3,15 @@
 import time
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
 
 from pytest_accelsmoke.errors import InputError
+from pytest_accelsmoke.fleet.measurements import Layout, read_all
 from pytest_accelsmoke.fleet.nodeset import natural_order
 from pytest_accelsmoke.fleet.placeholder import placeholder_record
-from pytest_accelsmoke.record_file import read_record, start_time
+from pytest_accelsmoke.record_file import start_time
 from pytest_accelsmoke.results import VERDICT_WORDS, Record
 
 PASSING = ("ready", "degraded")
@@ -24,20 +23,7 @@ GROUP_WORDS: dict[str, str] = {
     "degraded": "DEGRADED",
     "ready": "READY",
 }
-
-
-class Metric(NamedTuple):
-    """Values with the same key can be compared. For a value of the whole node, `model` is like `8 x NVIDIA H200`."""
-
-    model: str
-    check: str
-    name: str
-    level: str
-
-
-class Measured(NamedTuple):
-    devices: tuple[str | None, ...]
-    values: Sequence[float]
+_NOTHING_MEASURED = Layout((), ())
 
 
 @dataclass
@@ -46,7 +32,8 @@ class HostResult:
 
     record: Record
     file: Path | None = None
-    measured: dict[Metric, Measured] = field(default_factory=dict)
+    layout: Layout = _NOTHING_MEASURED
+    values: "array[float]" = field(default_factory=lambda: array("d"))
     # False for an unreadable file, whose name may be anything.
     is_host: bool = True
 
@@ -81,13 +68,13 @@ def collect(paths: Iterable[Path], expected: Iterable[str] = (), max_age: float 
     fleet = Fleet()
     by_host: defaultdict[str, list[HostResult]] = defaultdict(list)
     unreadable = []
-    for file in _result_files(paths, fleet.skipped):
-        try:
-            result = _digest(read_record(file), file)
-        except InputError as error:
-            record = placeholder_record(file.stem, "unreadable-record", f"unreadable result file: {error}")
+    files = _result_files(paths, fleet.skipped)
+    for file, content in zip(files, read_all(files), strict=True):
+        if isinstance(content, InputError):
+            record = placeholder_record(file.stem, "unreadable-record", f"unreadable result file: {content}")
             unreadable.append(HostResult(record, file, is_host=False))
         else:
+            result = HostResult(content.record, file, content.layout, content.values)
             (fleet.drills if result.record.drill else by_host[result.host.lower()]).append(result)
     for results in by_host.values():
         newest, *older = sorted(results, key=_newest_then_worst)
@@ -103,12 +90,6 @@ def collect(paths: Iterable[Path], expected: Iterable[str] = (), max_age: float 
     for results in (fleet.hosts, fleet.drills):
         results.sort(key=lambda result: natural_order(result.host))
     return fleet
-
-
-def node_model(record: Record) -> str:
-    """The commonest device model of a host; empty if it names none."""
-    models = Counter(device.name for device in record.devices)
-    return max(models, key=models.__getitem__, default="")
 
 
 def _result_files(paths: Iterable[Path], skipped: list[Path]) -> list[Path]:
@@ -129,31 +110,6 @@ def _result_files(paths: Iterable[Path], skipped: list[Path]) -> list[Path]:
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}") from None
     return list(files.values())
-
-
-def _digest(record: Record, file: Path) -> HostResult:
-    models: dict[str | None, str] = {device.id: device.name for device in record.devices}
-    if model := node_model(record):
-        models[None] = f"{len(record.devices)} x {model}"
-    values: defaultdict[tuple[str, str, str], dict[str | None, float]] = defaultdict(dict)
-    for check in record.checks:
-        if check.outcome != "skipped":
-            for name, value in check.metrics.items():
-                values[models.get(check.device, ""), check.id, name][check.device] = value
-    measured = {
-        _shared_metric(*key, record.level): Measured(_shared_devices(*by_device), array("d", by_device.values()))
-        for key, by_device in values.items()
-    }
-    return HostResult(replace(record, checks=[], variables={}), file, measured)
-
-
-# Hosts are alike, so thousands of them can share one copy of each key.
-_shared_metric = lru_cache(maxsize=4096)(Metric)
-
-
-@lru_cache(maxsize=4096)
-def _shared_devices(*devices: str | None) -> tuple[str | None, ...]:
-    return devices
 
 
 def _newest_then_worst(result: HostResult) -> tuple[float, int]:

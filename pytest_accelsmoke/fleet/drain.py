@@ -1,6 +1,10 @@
 """The one rule for taking a node out of service, shared by Slurm, Kubernetes, Prometheus and the fleet report."""
 
-from pytest_accelsmoke.results import DRAIN_BLAMES, Finding, Record
+import re
+import shlex
+
+from pytest_accelsmoke.fleet.nodeset import fold
+from pytest_accelsmoke.results import DRAIN_BLAMES, Device, Finding, Record
 
 
 def drain_causes(record: Record) -> list[Finding]:
@@ -8,3 +12,20 @@ def drain_causes(record: Record) -> list[Finding]:
     if record.verdict != "not_ready":
         return []
     return [finding for finding in record.findings if finding.severity == "fail" and finding.blame in DRAIN_BLAMES]
+
+
+def cause_label(finding: Finding) -> str:
+    """Return the cause as one word that is safe in a shell, such as `wrong-result@cuda:3` or `no-driver@node`."""
+    return "@".join(re.sub(r"[^A-Za-z0-9_.:-]", "_", part) for part in (finding.code, finding.device or "node"))
+
+
+def device_of(record: Record, finding: Finding) -> Device | None:
+    return next((device for device in record.devices if device.id == finding.device), None)
+
+
+def drain_commands(hosts: list[str], reason: str) -> dict[str, str]:
+    """Return, for each scheduler, the command with which a person takes `hosts` out of service."""
+    return {
+        "slurm": shlex.join(["scontrol", "update", f"nodename={fold(hosts)}", "state=drain", f"reason={reason}"]),
+        "kubernetes": shlex.join(["kubectl", "cordon", *hosts]),
+    }

@@ -119,6 +119,8 @@ def _check_port(line: _Line, ports: bool) -> None:
 def _parse_row(cells: dict[str, str]) -> _Line:
     if not cells.get(HOST_COLUMN):
         raise InputError("the host's column is empty")
+    if cells[HOST_COLUMN].lower() in ("total", "sum"):
+        return _Line([], {}, [])
     line = _parse_line(cells[HOST_COLUMN], is_file=False)
     line.settings.update({key: _setting(key, [cells[key]]) for key in _SETTINGS if cells.get(key)})
     return line

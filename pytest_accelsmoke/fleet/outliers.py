@@ -1,12 +1,16 @@
 """Finds the devices that are slower than their peers."""
 
+from array import array
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from statistics import NormalDist
+from typing import NamedTuple
 
-from pytest_accelsmoke.fleet.collect import HostResult, Metric
+from pytest_accelsmoke.fleet.collect import HostResult
+from pytest_accelsmoke.fleet.measurements import Layout, Metric
 
 MIN_PEERS = 3
 MIN_SHORTFALL = 0.10
@@ -47,6 +51,14 @@ class Distribution:
         return rate_unit(self.metric.name)
 
 
+class _Column(NamedTuple):
+    """One metric of one device, on each of some hosts."""
+
+    hosts: list[HostResult]
+    device: str | None
+    values: Sequence[float]
+
+
 def rate_unit(name: str) -> str | None:
     """The unit of a rate, where higher is better; None for any other metric."""
     return None if name == "gbps" else _RATE_UNITS.get(name.rpartition("_")[2])
@@ -54,25 +66,31 @@ def rate_unit(name: str) -> str | None:
 
 def distributions(results: Iterable[HostResult]) -> list[Distribution]:
     """Every metric of these hosts, the rates first. A busy host measured its neighbour too, so it is left out."""
-    holders: defaultdict[Metric, list[HostResult]] = defaultdict(list)
+    by_layout: defaultdict[Layout, list[HostResult]] = defaultdict(list)
     for result in results:
         if result.group != "busy":
-            for metric in result.measured:
-                holders[metric].append(result)
+            by_layout[result.layout].append(result)
+    holders: defaultdict[Metric, list[_Column]] = defaultdict(list)
+    for layout, alike in by_layout.items():
+        table = array("d", b"".join(result.values for result in alike))
+        for span in layout.spans:
+            for place, device in enumerate(span.devices, span.start):
+                holders[span.metric].append(_Column(alike, device, table[place :: len(layout.sources)]))
     order = sorted(holders, key=lambda metric: (rate_unit(metric.name) is None, metric))
     return [_distribution(metric, holders[metric]) for metric in order]
 
 
-def _distribution(metric: Metric, results: list[HostResult]) -> Distribution:
-    values = sorted(value for result in results for value in result.measured[metric].values)
+def _distribution(metric: Metric, columns: list[_Column]) -> Distribution:
+    values = sorted(chain.from_iterable(column.values for column in columns))
     median = _middle(values)
     if not rate_unit(metric.name) or not metric.model or len(values) < MIN_PEERS or median <= 0:
         return Distribution(metric, values, median)
     median, floor = median_and_floor(values)
     outliers = [
-        Outlier(result.host, device, metric, value, median)
-        for result in results
-        for device, value in zip(*result.measured[metric], strict=True)
+        Outlier(result.host, column.device, metric, value, median)
+        for column in columns
+        if values[0] < floor
+        for result, value in zip(column.hosts, column.values, strict=True)
         if value < floor
     ]
     return Distribution(metric, values, median, floor, outliers)
@@ -86,7 +104,7 @@ def median_and_floor(values: list[float]) -> tuple[float, float]:
     healthy = values[round(0.6 * (len(values) - 1))]  # A healthy rate, even if half of the devices are slow.
     peers = values[bisect_left(values, healthy * (1 - MIN_SHORTFALL)) :]
     median = _middle(peers)
-    sigma = _MAD_TO_SIGMA * _middle(sorted(abs(value - median) for value in peers))
+    sigma = _MAD_TO_SIGMA * _middle(sorted([abs(value - median) for value in peers]))
     noise = sigma * NormalDist().inv_cdf(1 - FALSE_ALARMS / len(values)) if len(values) >= MIN_FOR_NOISE else 0
     # However noisy the rate, half the speed is not noise.
     return median, median - min(max(noise, MIN_SHORTFALL * median), median / 2)

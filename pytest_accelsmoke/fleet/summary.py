@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 
 from pytest_accelsmoke.fleet.causes import (
@@ -48,9 +49,13 @@ class Summary:
         counts = Counter(result.group for result in self.fleet.hosts)
         return {group: counts[group] for group in GROUP_WORDS}
 
+    @cached_property
+    def to_drain(self) -> list[HostResult]:
+        return [result for result in self.fleet.hosts if drain_causes(result.record)]
+
     @property
     def drain(self) -> str:
-        return _node_set(result for result in self.fleet.hosts if drain_causes(result.record))
+        return _node_set(self.to_drain)
 
     @property
     def exclude(self) -> str:

@@ -4,10 +4,12 @@ from typing import Any
 
 from pytest_accelsmoke.fleet.causes import Cause, Drift
 from pytest_accelsmoke.fleet.collect import HostResult
+from pytest_accelsmoke.fleet.drain import cause_label, device_of, drain_causes, drain_commands
+from pytest_accelsmoke.fleet.hosts import is_host_name
 from pytest_accelsmoke.fleet.nodeset import fold
 from pytest_accelsmoke.fleet.outliers import Distribution, Outlier
 from pytest_accelsmoke.fleet.summary import Summary
-from pytest_accelsmoke.results import Finding
+from pytest_accelsmoke.results import Finding, Record
 
 _Object = dict[str, Any]
 
@@ -19,6 +21,7 @@ def fleet_json(summary: Summary) -> _Object:
         "counts": summary.counts,
         "drain": summary.drain,
         "exclude": summary.exclude,
+        "to_drain": [_to_drain(result) for result in summary.to_drain],
         "findings": [_cause(cause) for cause in summary.causes],
         "outliers": [_outlier(outlier) for outlier in summary.outliers],
         "drift": [_drift(drift) for drift in summary.drift],
@@ -30,6 +33,18 @@ def fleet_json(summary: Summary) -> _Object:
         "drills": [_host(result, result.record.findings) for result in fleet.drills],
         "skipped": [str(path) for path in fleet.skipped],
     }
+
+
+def _to_drain(result: HostResult) -> _Object:
+    record, causes = result.record, drain_causes(result.record)
+    # A record may hold any text as its host, and these get pasted into a shell.
+    commands = drain_commands([record.host], cause_label(causes[0])) if is_host_name(record.host) else None
+    return {"host": record.host, "causes": [_located(record, finding) for finding in causes], "commands": commands}
+
+
+def _located(record: Record, finding: Finding) -> _Object:
+    device = device_of(record, finding)
+    return {**vars(finding), **{name: getattr(device, name, None) for name in ("uuid", "serial", "pci")}}
 
 
 def _cause(cause: Cause) -> _Object:

@@ -99,7 +99,7 @@ def test_what_cannot_be_meant_is_refused_with_the_cause(text, cause):
         "tn01;tn02\n",
         "hostname\ntn01\ntn02\n",
         'Rack,"Host Name",Note\nr1,tn01,"old, slow"\n,,\nr1,tn02,\n',
-        "sep=;\nnode;gpus\ntn01;8\ntn02;8\n",
+        "sep=;\nnode;gpus\ntn01;8\ntn02;8\nTotal;16\n",
         "NAME   STATUS   AGE\ntn01   Ready    3d\ntn02   Ready    3d\n",
     ],
 )

@@ -2,10 +2,12 @@ import json
 import re
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 
 from pytest_accelsmoke.cli.main import main
+from pytest_accelsmoke.fleet import measurements
 from tests.fleet.records import finding, record, save, troubled_fleet
 
 
@@ -47,6 +49,25 @@ def test_a_troubled_fleet(report, tmp_path):
         ("tn07", "cuda:2", "matmul-speed", "tflops"),
         ("tn07", "cuda:2", "memory-speed", "copy_gbps"),
     }
+
+
+def test_a_node_to_drain_comes_with_its_card_and_a_command(report, tmp_path):
+    card = {"id": "cuda:3", "uuid": "GPU-1"}
+    save(tmp_path, {**record("a", "not_ready", findings=[finding("x; $(id)")]), "devices": [card]})
+    save(tmp_path, record("b;id", "not_ready", findings=[finding()]), record("c"))
+    a, b = report(tmp_path)[1]["to_drain"]
+    assert a["causes"][0]["uuid"] == "GPU-1"
+    assert a["commands"]["slurm"] == "scontrol update nodename=a state=drain reason=x____id_@cuda:3"
+    assert b["commands"] is None
+
+
+def test_several_processes_and_the_full_reader_give_the_same_report(report, tmp_path, monkeypatch):
+    usual = report(troubled_fleet(tmp_path))
+    monkeypatch.setattr(measurements, "FILES_PER_TASK", 10)
+    assert report(tmp_path) == usual
+    monkeypatch.setattr(measurements, "ProcessPoolExecutor", Mock(side_effect=BlockingIOError))
+    monkeypatch.setattr(measurements, "_read_usual", Mock(side_effect=ValueError))
+    assert report(tmp_path) == usual
 
 
 def test_the_text_says_the_same(capsys, tmp_path):

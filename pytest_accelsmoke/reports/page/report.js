@@ -2,6 +2,8 @@
 
 const MAX_NAMED_TILES = 400;
 const MAX_MARKS = 300;
+// How many entries a list shows until it is asked for all.
+const FIRST_ROWS = 6;
 // A host's slowest device, as a share of the median: the least for each colour.
 const HEAT = [[0.97, "within 3% of the median"], [0.93, "3 to 7% slower"], [0.9, "7 to 10% slower"], [-Infinity, "over 10% slower"]];
 
@@ -29,7 +31,6 @@ const quiet = (text) => element("p", { className: "quiet" }, text);
 const code = (text) => element("code", {}, text);
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 const rateName = (metric) => `${metric.check} ${metric.metric}`;
-const numbers = (values) => values.trim().split(" ").map(Number);
 
 function figure(value) {
   const rounded = Number(value.toPrecision(4));
@@ -48,23 +49,72 @@ function fill(id, content) {
   else byId(id).hidden = true;
 }
 
-function findingBlock(finding, title, ...rest) {
-  return element("div", { className: "finding" },
-    element("p", {}, badge(finding.severity, finding.severity.toUpperCase()), title, ` (${finding.blame})`),
-    rest, finding.fix ? quiet(`Fix: ${finding.fix}`) : null);
+// Draws the first entries, and the rest on request, so that a long list does not bury the sections below it.
+function shortened(entries, draw, limit = FIRST_ROWS) {
+  const all = () => element("div", {}, draw(entries));
+  if (entries.length <= limit + 1) return all();
+  const more = element("button", { className: "plain more" }, `Show all ${entries.length.toLocaleString("en")}`);
+  const list = element("div", {}, draw(entries.slice(0, limit)), more);
+  more.onclick = () => list.replaceWith(all());
+  return list;
+}
+
+function command(text) {
+  const [shown, button] = [code(text), element("button", { className: "plain" }, "Copy")];
+  button.onclick = async () => {
+    getSelection().selectAllChildren(shown);
+    // A page that is served over plain HTTP has no navigator.clipboard.
+    const copied = await navigator.clipboard?.writeText(text).then(() => true, () => false) || document.execCommand("copy");
+    button.textContent = copied ? "Copied" : "Selected";
+  };
+  return element("div", { className: "command" }, shown, button);
 }
 
 const located = (finding) => [finding.device, finding.message].filter(Boolean).join(" ");
+const findingTitle = (finding, title) => element("p", {}, badge(finding.severity, finding.severity.toUpperCase()), title, ` (${finding.blame})`);
+const fix = (finding) => (finding.fix ? quiet(`Fix: ${finding.fix}`) : null);
+const hostLink = (name) => element("button", { className: "link", onclick: () => showHost(hostsByName.get(name)) }, name);
+
+// What a host measured: for each metric its number, its devices and their values.
+function measured(host) {
+  const values = new Float32Array(Uint8Array.from(atob(host.values), (char) => char.charCodeAt(0)).buffer);
+  let end = 0;
+  return report.layouts[host.layout].map(([number, devices]) => ({ number, devices, values: values.subarray(end, end += devices.length) }));
+}
+
+// ---- What to drain
+
+function drainCause(cause) {
+  const identity = [cause.uuid, cause.serial && `serial ${cause.serial}`, cause.pci && `PCI ${cause.pci}`].filter(Boolean);
+  return element("div", {}, element("p", {}, element("b", {}, cause.code), " ", located(cause)),
+    identity.length ? quiet(identity.join(", ")) : null);
+}
+
+function drawDrainList() {
+  const scheduler = byId("scheduler").value;
+  const row = (node) => element("div", { className: "row" },
+    element("p", {}, hostLink(node.host)),
+    shortened(node.causes, (causes) => causes.map(drainCause), 1),
+    node.commands ? command(node.commands[scheduler]) : quiet("This is not a host name, so there is no command."));
+  const titled = (title, text) => element("div", {}, quiet(title), command(text));
+  byId("drain").classList.toggle("urgent", report.to_drain.length > 0);
+  byId("commands").hidden = !report.to_drain.length;
+  byId("drain-list").replaceChildren(element("div", {},
+    report.to_drain.length ? shortened(report.to_drain, (nodes) => nodes.map(row)) : quiet("None: no failure is blamed on a node's hardware or system."),
+    report.drain_all && titled(`All ${counted(report.to_drain.length, "node")} at once`, report.drain_all[scheduler]),
+    report.exclude && scheduler === "slurm" ? titled("To keep a job off every host that did not pass", `--exclude='${report.exclude}'`) : null));
+}
 
 // ---- The heat map and its filter
 
 function drawCounts() {
   for (const [group, count] of Object.entries(report.counts)) {
-    const button = element("button", { className: group, disabled: !count }, `${count.toLocaleString("en")} ${report.words[group]}`);
+    const button = element("button", { className: group, hidden: !count }, `${count.toLocaleString("en")} ${report.words[group]}`);
     button.onclick = () => {
       chosen.group = chosen.group === group ? null : group;
       for (const other of byId("counts").children) other.ariaPressed = other === button && chosen.group !== null;
       applyFilter();
+      if (chosen.group) byId("hosts").scrollIntoView({ block: "nearest" });
     };
     byId("counts").append(button);
   }
@@ -88,9 +138,9 @@ function drawMap() {
 }
 
 function heat(host, number) {
-  const measured = host.measured.find((entry) => entry[0] === number);
-  if (!measured || report.metrics[number].median <= 0) return "unmeasured";
-  const share = Math.min(...numbers(measured[2])) / report.metrics[number].median;
+  const rate = measured(host).find((entry) => entry.number === number);
+  if (!rate || report.metrics[number].median <= 0) return "unmeasured";
+  const share = Math.min(...rate.values) / report.metrics[number].median;
   return `heat${HEAT.findIndex(([least]) => share >= least)}`;
 }
 
@@ -109,7 +159,7 @@ function colourMap() {
 
 function searchText(host) {
   host.text ??= [
-    host.host, report.words[host.group], ...Object.entries(host.stack).flat(), ...host.cards.map((card) => card[1]),
+    host.host, report.words[host.group], ...Object.entries(host.stack).flat(), ...host.cards.flatMap((card) => [card[1], card[5]]),
     ...host.findings.flatMap((finding) => [finding.code, finding.blame, finding.message]),
   ].join(" ").toLowerCase();
   return host.text;
@@ -135,12 +185,12 @@ function filterBy(text) {
 // ---- One host
 
 function measurements(host, wanted) {
-  const devices = [...new Set(host.device_lists.flat())];
-  const rows = host.measured.filter(([number]) => wanted(report.metrics[number])).map(([number, list, text]) => {
-    const metric = report.metrics[number];
-    const values = numbers(text);
+  const entries = measured(host).filter((entry) => wanted(report.metrics[entry.number]));
+  const devices = [...new Set(entries.flatMap((entry) => entry.devices))];
+  const rows = entries.map((entry) => {
+    const metric = report.metrics[entry.number];
     return [rateName(metric), ...devices.map((device) => {
-      const value = values[host.device_lists[list].indexOf(device)];
+      const value = entry.values[entry.devices.indexOf(device)];
       const slow = metric.floor !== null && value < metric.floor;
       return value === undefined ? "" : element("span", { className: slow ? "slow" : "" }, figure(value));
     })];
@@ -148,24 +198,35 @@ function measurements(host, wanted) {
   return table(["", ...devices.map((device) => device ?? "node")], rows);
 }
 
-function showHost(host) {
+function choose(host) {
   chosen.host?.tile.classList.remove("chosen");
   chosen.host = host;
-  host.tile.classList.add("chosen");
+  host?.tile.classList.add("chosen");
+  // The panel narrows the page, so keep what was clicked where it was.
+  const clicked = byId("panel").contains(document.activeElement) ? byId("hosts") : document.activeElement;
+  const top = clicked.getBoundingClientRect().top;
+  byId("panel").hidden = !host;
+  document.body.classList.toggle("with-panel", Boolean(host));
+  scrollBy(0, clicked.getBoundingClientRect().top - top);
+}
+
+function showHost(host) {
+  choose(host);
   const titled = (title, content) => (content ? [element("h3", {}, title), content] : []);
-  const cards = host.cards.map(([id, model, verdict, index, pci]) => [id, model, badge(verdict, report.words[verdict]), index, pci]);
+  const cards = host.cards.map(([id, model, verdict, index, pci, uuid]) => [id, model, badge(verdict, report.words[verdict]), index, pci, uuid]);
   byId("detail").replaceChildren(element("div", {},
     element("h2", {}, badge(host.group, report.words[host.group]), host.host),
     element("p", {}, host.summary),
     quiet([host.started, host.file].filter(Boolean).join(", ")),
-    host.findings.map((finding) => findingBlock(finding, finding.code, element("p", {}, located(finding)))),
+    host.findings.map((finding) => element("div", { className: "finding" },
+      findingTitle(finding, finding.code), element("p", {}, located(finding)), fix(finding))),
     host.findings.length ? null : quiet("No findings."),
     titled("Rates", measurements(host, (metric) => metric.unit)),
-    titled("Devices", table(["id", "model", "verdict", "physical", "PCI"], cards)),
+    titled("Devices", table(["id", "model", "verdict", "physical", "PCI", "UUID"], cards)),
     titled("Versions", table(null, Object.entries(host.stack))),
     titled("Not checked", host.not_checked.length ? element("div", {}, host.not_checked.map(quiet)) : null),
     titled("Other metrics", measurements(host, (metric) => !metric.unit))));
-  byId("detail").scrollTop = 0;
+  byId("panel").scrollTop = 0;
 }
 
 // ---- The distribution of a rate
@@ -211,16 +272,18 @@ function plots() {
 // ---- The lists
 
 function causes() {
-  const blocks = report.findings.map((cause) => findingBlock(cause,
-    element("button", { className: "link", onclick: () => filterBy(cause.code) }, `${cause.code} on ${counted(cause.hosts.length, "host")}`),
-    code(cause.node_set), element("p", {}, `${cause.hosts[0]} ${located(cause)}`)));
-  return blocks.length ? element("div", {}, blocks) : quiet("None.");
+  const block = (cause) => element("div", { className: "cause" },
+    element("div", {}, findingTitle(cause,
+      element("button", { className: "link", onclick: () => filterBy(cause.code) }, `${cause.code} on ${counted(cause.hosts.length, "host")}`)),
+    code(cause.node_set)),
+    element("div", {}, element("p", {}, `${cause.hosts[0]} ${located(cause)}`), fix(cause)));
+  return report.findings.length ? shortened(report.findings, (shown) => shown.map(block)) : quiet("None.");
 }
 
 function changes() {
   if (!report.changes) return null;
   const rows = report.changes.map((change) => [change.subject, change.before, change.after, code(change.node_set)]);
-  return table(["what", "before", "now", "hosts"], rows) ?? quiet("Nothing changed.");
+  return rows.length ? shortened(rows, (shown) => table(["what", "before", "now", "hosts"], shown)) : quiet("Nothing changed.");
 }
 
 function otherMetrics() {
@@ -234,11 +297,14 @@ byId("title").textContent = `Fleet report: ${counted(report.hosts.length, "host"
 byId("made").textContent = `accelsmoke, ${report.made}`;
 byId("filter").oninput = applyFilter;
 byId("colour").onchange = colourMap;
+byId("scheduler").onchange = drawDrainList;
+byId("close").onclick = () => choose(null);
+document.onkeydown = (event) => { if (event.key === "Escape") choose(null); };
 drawCounts();
+drawDrainList();
 drawMap();
 applyFilter();
 fill("findings", causes());
-fill("scheduler", table(null, ["drain", "exclude"].filter((use) => report[use]).map((use) => [use, code(report[use])])));
 fill("changes", changes());
 fill("rates", plots());
 fill("drift", table(["kind", "component", "version", "hosts"], report.drift.flatMap((drift) =>

@@ -1,5 +1,6 @@
 """Headless Chromium that can reach no network."""
 
+import os
 import shutil
 
 from selenium import webdriver
@@ -12,8 +13,11 @@ def chromium():
         raise RuntimeError("install chromium and chromium-driver")
     options = webdriver.ChromeOptions()
     options.binary_location = browser
-    for flag in ("--headless", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage", "--window-size=1440,1000"):
+    for flag in ("--headless", "--disable-gpu", "--disable-dev-shm-usage", "--window-size=1440,1000"):
         options.add_argument(flag)
+    if os.geteuid() == 0:
+        options.add_argument("--no-sandbox")
+    options.add_argument("--disable-background-networking")
     options.add_argument("--no-proxy-server")
     options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND")
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})

@@ -116,6 +116,33 @@ def test_names_and_messages_stay_text(open_report, tmp_path):
     assert not page.all("img")
 
 
+def test_what_to_drain_is_on_the_first_screen_and_the_distributions_are_last(open_report, tmp_path):
+    now = save(troubled_fleet(tmp_path / "now"), record("tn02", "not_ready", findings=[finding()], devices=0))
+    card = {"id": "cuda:3", "name": "NVIDIA H200", "uuid": "GPU-1234"}
+    save(now, {**record("tn01", "not_ready", findings=[finding()]), "devices": [card]})
+    page = open_report(now, "--previous", save(tmp_path / "before", record("tn01")))
+    tops = [page.one(section).rect["y"] for section in ("#drain", "#findings", "#changes", "#map", "#rates")]
+    assert tops == sorted(tops)
+    row = page.one("#drain .row")
+    assert row.rect["y"] < 300
+    assert all(word in row.text for word in ("tn01", "wrong-result", "cuda:3", "GPU-1234"))
+    assert not page.one("#panel").is_displayed()
+
+    page.one("#drain .command button").click()
+    page.one("#filter").send_keys(Keys.CONTROL, "v")
+    pasted = page.one("#filter").get_property("value")
+    assert pasted == "scontrol update nodename=tn01 state=drain reason=wrong-result@cuda:3"
+    Select(page.one("#scheduler")).select_by_value("kubernetes")
+    assert page.all("#drain .command code")[-1].text == "kubectl cordon tn01 tn02"
+
+
+def test_a_long_list_is_shown_on_request(open_report, tmp_path):
+    page = open_report(save(tmp_path, *(record(f"tn{n}", "not_ready", findings=[finding()]) for n in range(20))))
+    assert len(page.all("#drain .row")) == 6
+    page.one("#drain .more").click()
+    assert len(page.all("#drain .row")) == 20
+
+
 def test_a_large_fleet_fits_a_small_screen(open_report, tmp_path):
     page = open_report(save(tmp_path / "results", *(record(f"tn{number}") for number in range(500))))
     size = page.browser.get_window_size()
