@@ -22,22 +22,25 @@ class OperationMode(TorchDispatchMode):
         """Must call `execute` once and return its result. Views and allocations come here too."""
         raise NotImplementedError
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if types and any(kind.__module__.startswith("torch.distributed.") for kind in types):
             return NotImplemented  # DTensor comes back with the operations on its local shards.
         run = xla.create_wrapped if kwargs and xla.creates_tensor(args, kwargs) else _call
         operator = describe(func)
-        if operator is None or _has_no_values():
+        if operator is None or has_no_values():
             return run(func, args, kwargs)
         return self.on_operation(operator, args, kwargs, lambda: run(func, args, kwargs))
+
+    # torch wraps this name to keep torch.compile out. A subclass with its own entry point calls the bare `dispatch`.
+    __torch_dispatch__ = dispatch
 
 
 def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return function(*args, **kwargs)
 
 
-def _has_no_values() -> bool:
+def has_no_values() -> bool:
     """While a CUDA graph is captured, and while DTensor works out shapes on fake tensors."""
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         return True
