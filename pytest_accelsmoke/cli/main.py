@@ -19,6 +19,7 @@ SUBCOMMANDS = {
     "explain": "name the cause and the fix for an error log",
     "fleet": "run the check on many hosts over SSH",
     "report": "summarise result records and find outliers",
+    "history": "follow each device over many runs, and rank the nodes to pull",
     "checkpoint": "verify, diff, fit or merge a checkpoint",
     "precision": "find the first operation that overflows or differs",
 }

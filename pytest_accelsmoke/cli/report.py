@@ -2,6 +2,8 @@
 
 import argparse
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from pytest_accelsmoke.cli.common import Parser, duration, print_json
@@ -17,17 +19,27 @@ from pytest_accelsmoke.reports.fleet_text import fleet_text
 
 def main(arguments: list[str]) -> int:
     options = _parser().parse_intermixed_args(arguments)
-    # Reading a fleet makes millions of objects and no cycles, so the collector would only cost time.
+    with without_collector():
+        return _report(options)
+
+
+@contextmanager
+def without_collector() -> Iterator[None]:
+    """Reading a fleet makes millions of objects that all live to the end, so the collector would only cost time."""
     gc.disable()
     try:
-        return _report(options)
+        yield
     finally:
         gc.enable()
 
 
+def check_page_path(path: Path | None) -> None:
+    if path and path.suffix.lower() == ".json":
+        raise InputError(f"--html needs the page's own path, and {path} looks like a record")
+
+
 def _report(options: argparse.Namespace) -> int:
-    if options.html and options.html.suffix.lower() == ".json":
-        raise InputError(f"--html needs the page's own path, and {options.html} looks like a record")
+    check_page_path(options.html)
     expected = [] if options.hosts is None else [host.node for host in parse_hosts(options.hosts, ports=True)]
     previous = options.previous and collect([options.previous])
     fleet = collect(options.results, expected, options.max_age)

@@ -19,7 +19,7 @@ MIN_FOR_NOISE = 24
 # The chance that noise alone flags any device for one rate, whatever the size of the fleet.
 FALSE_ALARMS = 0.001
 
-_MAD_TO_SIGMA = 1.4826
+MAD_TO_SIGMA = 1.4826
 _RATE_UNITS = {"tflops": "TFLOP/s", "gbps": "GB/s"}
 
 
@@ -104,7 +104,7 @@ def median_and_floor(values: list[float]) -> tuple[float, float]:
     healthy = values[round(0.6 * (len(values) - 1))]  # A healthy rate, even if half of the devices are slow.
     peers = values[bisect_left(values, healthy * (1 - MIN_SHORTFALL)) :]
     median = _middle(peers)
-    sigma = _MAD_TO_SIGMA * _middle(sorted([abs(value - median) for value in peers]))
+    sigma = MAD_TO_SIGMA * _middle(sorted([abs(value - median) for value in peers]))
     noise = sigma * NormalDist().inv_cdf(1 - FALSE_ALARMS / len(values)) if len(values) >= MIN_FOR_NOISE else 0
     # However noisy the rate, half the speed is not noise.
     return median, median - min(max(noise, MIN_SHORTFALL * median), median / 2)

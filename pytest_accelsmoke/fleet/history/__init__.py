@@ -1,0 +1,1 @@
+"""What many runs show that one cannot: devices that fail again and again, or that wear out."""
