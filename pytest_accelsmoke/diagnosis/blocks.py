@@ -84,6 +84,8 @@ def _unpack(module_name: str, stream: io.RawIOBase, name: str) -> Iterator[bytes
                 if len(chunk) >= BLOCK_BYTES:
                     yield chunk
                     chunk = b""
+    except MemoryError:
+        raise InputError(f"unpacking {name} needs more memory than there is") from None
     except (EOFError, OSError, zlib.error, getattr(module, "LZMAError", OSError)) as error:
         yield chunk + b"\n"
         raise DamagedLogError(f"{name} is cut short or damaged: {error}") from None

@@ -8,7 +8,7 @@ from typing import Literal, cast, get_args
 
 from pytest_accelsmoke.analysis.blame import blame_node
 from pytest_accelsmoke.diagnosis import xids
-from pytest_accelsmoke.results import Action, Blame, Finding, Severity
+from pytest_accelsmoke.results import DRAIN_BLAMES, Action, Blame, Finding, Severity
 
 # From the most telling to the least: a root cause; an error that has several; what the other ranks see of a
 # failure; a line that only says that something failed; a report that is no failure.
@@ -21,6 +21,11 @@ AREAS = {
     "hccl": "HCCL",
     "tpu": "TPU and XLA",
     "rocm": "ROCm",
+    "xpu": "Intel GPUs",
+    "vllm": "vLLM",
+    "ray": "Ray",
+    "nvshmem": "NVSHMEM and DeepEP",
+    "compilers": "Triton and torch.compile",
     "containers": "Containers",
     "drivers": "NVIDIA drivers and GPU hardware",
     "fabric": "InfiniBand, RoCE and EFA",
@@ -52,6 +57,14 @@ class Cause:
     signatures: tuple[str, ...] = ()
     # A line that also has one of these does not count.
     unless: tuple[str, ...] = ()
+    # If given, the signatures count only for an exception whose traceback has a frame with one of these.
+    frames: tuple[str, ...] = ()
+    # Whether a rank also gets this message when its peer has died.
+    follows_peer: bool = False
+
+    @property
+    def blames_node(self) -> bool:
+        return self.blame in DRAIN_BLAMES
 
     def finding(self, seen: str) -> Finding:
         """Return the finding for a line that shows this cause. Only a message with no other cause blames the node."""
@@ -104,6 +117,8 @@ def _cause(code: str, area: str, entry: dict[str, str]) -> Cause:
         source=entry["source"],
         signatures=_lines(entry["signatures"]),
         unless=_lines(entry.get("unless", "")) + (_ADVISORY if entry.get("errors_only") == "yes" else ()),
+        frames=_lines(entry.get("frames", "")),
+        follows_peer=entry.get("follows_peer") == "yes",
     )
 
 

@@ -1,132 +1,124 @@
-"""Explains whole logs: the catalogue's causes, what it does not know, and a closer look at a failed model load."""
+"""Explains a job from its logs and flight-recorder dumps: the findings, each with its ranks and hosts."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import IO
 
+from pytest_accelsmoke.diagnosis import inputs
 from pytest_accelsmoke.diagnosis.blocks import DamagedLogError, read_blocks
-from pytest_accelsmoke.diagnosis.catalogue import Role
-from pytest_accelsmoke.diagnosis.lines import Match
-from pytest_accelsmoke.diagnosis.matcher import Scan, excerpt, line_starts, rank
-from pytest_accelsmoke.diagnosis.signatures import shape_of
-from pytest_accelsmoke.diagnosis.unknown import ErrorLine, UnknownErrors
-from pytest_accelsmoke.results import Finding
+from pytest_accelsmoke.diagnosis.catalogue import causes
+from pytest_accelsmoke.diagnosis.entries import Entry, entries_of, hang_entry
+from pytest_accelsmoke.diagnosis.hangs.dumps import MOST_BYTES, Dump, looks_like_dump, read_dump
+from pytest_accelsmoke.diagnosis.hangs.waits import find_hang
+from pytest_accelsmoke.diagnosis.job.model import Job, Log
+from pytest_accelsmoke.diagnosis.job.prefixes import Origin
+from pytest_accelsmoke.diagnosis.job.reading import LogReader
+from pytest_accelsmoke.diagnosis.job.skimming import Skimmer
+from pytest_accelsmoke.errors import InputError
 
-UNKNOWN_CODE = "unknown-error"
-_UNKNOWN_FIX = "Read the log just above that line. `accelsmoke check` tells whether the node is at fault."
 _LOAD_ERROR_CODES = ("state-dict-load-failed", "state-dict-keys-differ", "checkpoint-shape-mismatch")
+_LOAD_ERROR_MARKS = (
+    b"in loading state_dict",
+    b"key(s) in state_dict",
+    b"size mismatch for",
+    b"in checkpoint state_dict",
+)
 _LOAD_ERROR_BYTES = 4 * 1024 * 1024
 
 
 @dataclass(frozen=True)
-class Entry:
-    """A finding, with where it was first seen and how often."""
-
-    finding: Finding
-    role: Role
-    file: str
-    line: int
-    count: int = 1
-    why: str = ""
-    source: str | None = None
-    # An unknown exception that came first: the kills and time limits after it do not explain it away.
-    before_symptoms: bool = False
-
-    @property
-    def names_a_cause(self) -> bool:
-        return self.role != "wrapper" and self.finding.code != UNKNOWN_CODE
-
-
-@dataclass(frozen=True)
 class Explanation:
+    # The most important first.
     entries: list[Entry]
-    # Why the end of the log could not be read.
-    damage: str | None = None
+    # Errors that the job went on from.
+    survived: list[Entry] = field(default_factory=list)
+    # Files, or ends of files, that could not be read, and why.
+    not_read: list[str] = field(default_factory=list)
 
 
-def explain(stream: IO[bytes], name: str) -> Explanation:
-    reading = _Reading(name)
-    try:
-        for block in read_blocks(stream, name):
-            reading.feed(block)
-    except DamagedLogError as error:
-        return Explanation(reading.entries(), str(error))
-    return Explanation(reading.entries())
+class Explainer:
+    """Takes the logs and dumps of one job, then explains them together."""
 
-
-def merge(entries: Iterable[Entry]) -> list[Entry]:
-    """The entries of several logs, with repeats folded and the root cause first. A cause makes wrappers needless."""
-    folded: dict[tuple[str, Role, str], Entry] = {}
-    for entry in entries:
-        # A code can have several findings of its own, which differ in their fix.
-        key = entry.finding.code, entry.role, entry.finding.fix
-        folded[key] = replace(folded[key], count=folded[key].count + entry.count) if key in folded else entry
-    ranked = sorted(folded.values(), key=_importance)
-    if any(entry.names_a_cause and entry.role in ("root", "broad") for entry in ranked):
-        has_root = any(entry.role == "root" for entry in ranked)
-        return [entry for entry in ranked if entry.names_a_cause or (entry.before_symptoms and not has_root)]
-    return ranked
-
-
-def _importance(entry: Entry) -> tuple[int, bool]:
-    return rank(entry.role, entry.finding)
-
-
-class _Reading:
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._scan = Scan()
-        self._unknown = UnknownErrors()
-        self._roles: set[Role] = set()
-        self._exception_before_symptoms: ErrorLine | None = None
+    def __init__(self) -> None:
+        self.job = Job()
+        self.dumps: dict[int, Dump] = {}
+        self._skimmer = Skimmer()
+        self._not_read: list[str] = []
         self._load_error = bytearray()
 
-    def feed(self, block: bytes) -> None:
-        first_line = self._scan.next_line
-        matches = self._scan.feed(block)
-        self._keep_load_error(block, matches)
-        if self._roles & {"root", "broad"} or self._exception_before_symptoms:
-            self._roles.update(match.cause.role for match in matches)
+    def add_path(self, path: Path) -> None:
+        """Read a log, a dump, or all of both under a folder."""
+        if not path.is_dir():
+            self._add_file(path, is_named=True)
             return
-        known = {shape_of(match.first) for match in matches}
-        failures = [match for match in matches if match.cause.role in ("root", "broad", "symptom")]
-        if failures and "symptom" not in self._roles:
-            start, role = min(zip(line_starts(block, failures), (match.cause.role for match in failures), strict=True))
-            if role == "symptom":
-                self._unknown.feed(block[:start], first_line, known)
-                self._exception_before_symptoms = self._unknown.exception
-        self._roles.update(match.cause.role for match in matches)
-        self._unknown.feed(block, first_line, known)
+        before = len(self.job.logs) + len(self.dumps) + len(self._not_read)
+        for file in inputs.files_under(path):
+            try:
+                self._add_file(file, is_named=False)
+            except InputError as error:
+                self._not_read.append(str(error))
+        if len(self.job.logs) + len(self.dumps) + len(self._not_read) == before:
+            raise InputError(f"{path} holds no log and no flight-recorder dump")
 
-    def entries(self) -> list[Entry]:
-        entries = [
-            Entry(seen.finding, seen.cause.role, self._name, seen.line, seen.count, seen.cause.why, seen.cause.source)
-            for seen in self._scan.sightings()
-        ]
-        found = self._with_load_causes(entries) + self._unknown_entries()
-        return sorted(found, key=lambda entry: (_importance(entry), entry.line))
+    def add_log(self, stream: IO[bytes], name: str, origin: Origin | None = None) -> None:
+        log = Log(name, len(self.job.logs), inputs.writer_of(name) if origin is None else origin)
+        reader = LogReader(self.job, log)
+        for line in self._skimmer.skim(self._blocks(stream, name)):
+            reader.read(line)
+        reader.finish()
+        self.job.logs.append(log)
 
-    def _unknown_entries(self) -> list[Entry]:
-        """An exception that came before the symptoms is their likely cause; any other error line ranks below them."""
-        came_first = self._exception_before_symptoms is not None
-        if "root" in self._roles or ("broad" in self._roles and not came_first):
-            return []
-        role: Role = "symptom" if "symptom" in self._roles and not came_first else "broad"
-        error = self._exception_before_symptoms or (
-            self._unknown.exception if role == "symptom" else self._unknown.last
-        )
-        if error is None:
-            return []
-        message = f"unknown error: {excerpt(error.text)}"
-        finding = Finding(UNKNOWN_CODE, "fail", "unknown", message, _UNKNOWN_FIX, "inspect")
-        why = "The catalogue has no entry for this line."
-        return [Entry(finding, role, self._name, error.number, why=why, before_symptoms=came_first)]
+    def explain(self) -> Explanation:
+        hang = find_hang(self.dumps.values(), self.job.world_size) if self.dumps else None
+        from_dumps = None
+        if hang:
+            witness = next((self.dumps[rank] for rank in hang.ranks if rank in self.dumps), None)
+            from_dumps = hang_entry(self.job, hang, (witness or next(iter(self.dumps.values()))).file, line=0)
+        entries, survived = entries_of(self.job, self._skimmer.counts, from_dumps)
+        return Explanation(self._with_load_causes(entries), survived, self._not_read)
 
-    def _keep_load_error(self, block: bytes, matches: list[Match]) -> None:
-        if self._load_error:
-            self._load_error += block[: max(0, _LOAD_ERROR_BYTES - len(self._load_error))]
-        elif load_errors := [match for match in matches if match.cause.code in _LOAD_ERROR_CODES]:
-            self._load_error += block[min(line_starts(block, load_errors)) :]
+    def _add_file(self, path: Path, is_named: bool) -> None:
+        try:
+            with path.open("rb") as stream:
+                start = stream.peek(inputs.START_BYTES)[: inputs.START_BYTES]
+                if looks_like_dump(start):
+                    self._add_dump(path, stream)
+                elif is_named and start[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"):
+                    raise InputError(f"{path} is a pickle, and no flight-recorder dump")
+                elif is_named or (start[:1] != b"\x80" and inputs.looks_like_log(start)):
+                    self.add_log(stream, str(path))
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+    def _add_dump(self, path: Path, stream: IO[bytes]) -> None:
+        rank, size = inputs.rank_of_dump(path), path.stat().st_size
+        if size > MOST_BYTES:
+            raise InputError(f"{path} is larger than the limit for a dump, {MOST_BYTES >> 20} MiB")
+        if rank in self.dumps:
+            self._not_read.append(f"{path} is a second dump of rank {rank}, after {self.dumps[rank].file}")
+            return
+        try:
+            self.dumps[rank] = read_dump(stream.read(), rank, str(path))
+        except InputError as error:
+            # A rank that dies while it dumps leaves half a file, and the other dumps still tell.
+            self._not_read.append(str(error))
+
+    def _blocks(self, stream: IO[bytes], name: str) -> Iterator[bytes]:
+        counts = self._skimmer.counts
+        load_errors = [(code, causes()[code].role) for code in _LOAD_ERROR_CODES]
+        is_keeping = False
+        try:
+            for block in read_blocks(stream, name):
+                yield block
+                if is_keeping:
+                    self._load_error += block[: max(0, _LOAD_ERROR_BYTES - len(self._load_error))]
+                elif not self._load_error and any(key in counts for key in load_errors):
+                    start = min((at for mark in _LOAD_ERROR_MARKS if (at := block.find(mark)) >= 0), default=0)
+                    self._load_error += block[block.rfind(b"\n", 0, start) + 1 :]
+                    is_keeping = True
+        except DamagedLogError as error:
+            self._not_read.append(str(error))
 
     def _with_load_causes(self, entries: list[Entry]) -> list[Entry]:
         """Put what the listed keys reveal in place of the general entries for a failed `load_state_dict`."""
@@ -139,5 +131,5 @@ class _Reading:
         if not findings:
             return entries
         first, place = general[0], entries.index(general[0])
-        closer = [replace(first, finding=finding, why="") for finding in findings]
+        closer = [replace(first, finding=finding, why="", details=()) for finding in findings]
         return entries[:place] + closer + [entry for entry in entries[place:] if entry not in general]

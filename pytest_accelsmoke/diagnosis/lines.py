@@ -4,7 +4,8 @@ Trying every signature on every line would take hours for a large log. So lines 
 looked at once, and only the signatures whose words all occur in the block are tried.
 """
 
-from collections import Counter, defaultdict
+import resource
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import compress
@@ -22,6 +23,7 @@ _SET_ENTRY_BYTES = 100
 _UNFOLDED_BLOCKS = 100
 # Up to here, loading the prefilter costs more than it saves.
 _SMALL_LOG_BYTES = 2 * 1024 * 1024
+_NUMPY_ADDRESS_BYTES = 8 * 1024**3
 _XID = "Xid"
 
 
@@ -29,10 +31,13 @@ class Match(NamedTuple):
     """Lines of one shape that show one cause."""
 
     cause: Cause
-    lines: int
-    first: bytes
+    lines: list[bytes]
     # Where the signature starts in the first line.
     column: int
+
+    @property
+    def first(self) -> bytes:
+        return self.lines[0]
 
 
 class _Rule(NamedTuple):
@@ -45,20 +50,18 @@ class _Rule(NamedTuple):
 def _catalogue() -> tuple[SignatureSet, dict[str, Cause]]:
     """All signatures, the most telling first, and the cause of each phrase."""
     ranked = sorted(causes().values(), key=lambda cause: ROLES.index(cause.role))
-    by_phrase = {phrase: cause for cause in ranked for phrase in cause.signatures}
+    by_phrase = {phrase: cause for cause in ranked if not cause.frames for phrase in cause.signatures}
     return SignatureSet([_XID, *by_phrase]), by_phrase
 
 
 @cache
 def _excuses(unless: tuple[str, ...]) -> SignatureSet:
-    return SignatureSet([*harmless_signatures(), *unless])
+    return SignatureSet(unless or harmless_signatures())
 
 
 def is_harmless(line: bytes, unless: tuple[str, ...] = ()) -> bool:
     """Whether healthy jobs print this line, or it has one of the phrases in `unless`."""
-    lower = line.lower()
-    possible = _excuses(unless).possible_in(words_of(line))
-    return any(signature.find(lower) is not None for signature in possible)
+    return _excuses(()).matches(line) or (bool(unless) and _excuses(unless).matches(line))
 
 
 class LineMatcher:
@@ -68,10 +71,14 @@ class LineMatcher:
         self._suspects: dict[bytes, list[_Rule]] = {}
         self._blocks_until_folding = 0
         self._bytes_read = 0
+        # The shapes of the last block's lines, if all had occurred before.
+        self.familiar_shapes: set[bytes] | None = None
 
     def matches(self, block: bytes) -> Iterator[Match]:
         self._bytes_read += len(block)
-        if self._blocks_until_folding:
+        self.familiar_shapes = None
+        is_whole = not self._blocks_until_folding
+        if not is_whole:
             self._blocks_until_folding -= 1
             block = _possible_lines(block)
             if not block:
@@ -80,12 +87,14 @@ class LineMatcher:
             self._seen, self._seen_bytes, self._suspects = set(), 0, {}
         shapes = shape_of(block).split(b"\n")
         distinct = set(shapes)
-        if distinct <= self._seen and self._suspects.keys().isdisjoint(distinct):
-            return
+        if distinct <= self._seen:
+            self.familiar_shapes = distinct if is_whole else None
+            if self._suspects.keys().isdisjoint(distinct):
+                return
         lines = block.replace(b"\r", b"\n").split(b"\n")
         if new := distinct - self._seen:
             # Folding only costs time while most lines are unlike any other, as those with random names are.
-            if 2 * len(new) > len(shapes) and self._bytes_read > _SMALL_LOG_BYTES:
+            if 2 * len(new) > len(shapes) and self._bytes_read > _SMALL_LOG_BYTES and _has_room_for_numpy():
                 self._blocks_until_folding = _UNFOLDED_BLOCKS
             examples = dict(zip(shapes, lines, strict=True))
             self._learn(new, words_of(b"\n".join(map(examples.__getitem__, new))))
@@ -104,6 +113,13 @@ class LineMatcher:
             rule = _Rule(signature, cause_by_phrase.get(signature.phrase))
             for shape in signature.possible_shapes(text):
                 self._suspects.setdefault(shape, []).append(rule)
+
+
+@cache
+def _has_room_for_numpy() -> bool:
+    """Under a limit on address space, as on many login nodes, numpy's BLAS may end the process while it loads."""
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    return all(limit == resource.RLIM_INFINITY or limit >= _NUMPY_ADDRESS_BYTES for limit in limits)
 
 
 @cache
@@ -130,7 +146,7 @@ def _match_group(lines: list[bytes], rules: Iterable[_Rule]) -> Iterator[Match]:
         else:
             found, others = signature.partition(lines)
             if found and not is_harmless(found[0], cause.unless):
-                yield Match(cause, len(found), found[0], signature.find(found[0].lower()) or 0)
+                yield Match(cause, found, signature.find(found[0].lower()) or 0)
                 lines = others
         if not lines:
             return
@@ -138,15 +154,14 @@ def _match_group(lines: list[bytes], rules: Iterable[_Rule]) -> Iterator[Match]:
 
 def _match_xids(lines: list[bytes]) -> tuple[list[Match], list[bytes]]:
     """The Xids among these lines, and the lines that report none."""
-    first: dict[int, Match] = {}
-    counts: Counter[int] = Counter()
+    matches: dict[int, Match] = {}
     others = []
     for line in lines:
         xid = parse_xid(line.decode(errors="replace"))
         if xid is None:
             others.append(line)
             continue
-        counts[xid.number] += 1
-        if xid.number not in first:
-            first[xid.number] = Match(xid_cause(xid.number, xid.rule), 1, line, line.lower().find(b"xid"))
-    return [match._replace(lines=counts[number]) for number, match in first.items()], others
+        if xid.number not in matches:
+            matches[xid.number] = Match(xid_cause(xid.number, xid.rule), [], line.lower().find(b"xid"))
+        matches[xid.number].lines.append(line)
+    return list(matches.values()), others

@@ -43,7 +43,7 @@ class Scan:
                 line = self.next_line + block.count(b"\n", 0, start)
                 self._sightings[_key(match)] = Sighting(match.cause, 0, line, excerpt(match.first, match.column))
         for match in matches:
-            self._sightings[_key(match)].count += match.lines
+            self._sightings[_key(match)].count += len(match.lines)
         self.next_line += block.count(b"\n")
         return matches
 

@@ -37,12 +37,13 @@ def _anchor(title: str) -> str:
 
 def _entry(cause: Cause) -> str:
     signatures = "; ".join(f"`{signature}`" for signature in cause.signatures)
+    frames = ", raised in " + " or ".join(f"`{frame}`" for frame in cause.frames) if cause.frames else ""
     return (
         f"### `{cause.code}`: {cause.title}\n\n"
         f"{cause.why} ([source]({cause.source}))\n\n"
         f"- Fix: {cause.fix}\n"
         f"- Blame `{cause.blame}`, action `{cause.action}`, role {cause.role}.\n"
-        f"- Signatures: {signatures}\n"
+        f"- Signatures: {signatures}{frames}\n"
     )
 
 

@@ -112,6 +112,10 @@ class SignatureSet:
         for index, signature in enumerate(self.signatures):
             self._by_word[max(sorted(signature.words), key=len)].append(index)
 
+    def matches(self, line: bytes) -> bool:
+        lower = line.lower()
+        return any(signature.find(lower) is not None for signature in self.possible_in(words_of(line)))
+
     def possible_in(self, text: bytes) -> list[Signature]:
         """The signatures whose words all occur in a text from `words_of`, in their given order."""
         words = self._vocabulary.intersection(text.split())

@@ -30,7 +30,7 @@ def test_sample_shows_its_cause_alone_with_or_without_a_prefix(code, line):
 
 
 def test_every_cause_has_a_sample():
-    assert {code for code, _ in SAMPLES} == set(causes())
+    assert {code for code, _ in SAMPLES} == {code for code, cause in causes().items() if not cause.frames}
 
 
 def test_no_entry_is_lost_to_a_repeated_code_or_an_unlisted_file():
@@ -53,7 +53,9 @@ def test_entries_are_well_formed():
 
 
 def test_no_signature_belongs_to_two_causes():
-    phrases = [phrase for cause in causes().values() for phrase in cause.signatures] + list(harmless_signatures())
+    phrases = [phrase for cause in causes().values() if not cause.frames for phrase in cause.signatures] + list(
+        harmless_signatures()
+    )
     counts = Counter(choice.lower() for phrase in phrases for choice in expand_choices(phrase))
     assert [choice for choice, count in counts.items() if count > 1] == []
 

@@ -1,0 +1,1 @@
+"""Names the ranks that a hung job waits for, from PyTorch's flight recorder."""

@@ -1,0 +1,146 @@
+"""Puts a job's failures in order: the first real one, then what followed from it."""
+
+from dataclasses import replace
+from enum import IntEnum
+
+from pytest_accelsmoke.diagnosis.job.model import Event, Job
+from pytest_accelsmoke.diagnosis.job.prefixes import Origin
+
+TIMEOUTS = ("collective-timeout", "nccl-watchdog-stuck", "hccl-wait-timeout")
+# How a scheduler ends a job that hangs.
+_ENDINGS = ("process-killed", "job-time-limit", "job-unkillable")
+# Error lines this close together are one message.
+_MESSAGE_LINES = 3
+
+
+class Tier(IntEnum):
+    NODE = 0
+    FAILURE = 1
+    # A known cause that was printed as a warning.
+    WARNING = 2
+    # What the order of the ranks' timeouts shows.
+    INFERRED = 3
+    SYMPTOM = 4
+    AFTERMATH = 5
+    # An error line that is no exception, and that the catalogue does not know.
+    COMPLAINT = 6
+    WRAPPER = 7
+    NOTE = 8
+
+
+def in_order(job: Job, failures: list[Event]) -> list[tuple[Tier, Event]]:
+    events = _by_time(job, failures)
+    ranked: list[tuple[Tier, Event]] = []
+    history = _History(job)
+    for event in events:
+        tier = history.tier_of(event)
+        if tier == Tier.SYMPTOM and event.cause and event.cause.follows_peer:
+            event = replace(event, cause=replace(event.cause, role="symptom", blame="unknown"))
+        history.add(tier, event)
+        ranked.append((tier, event))
+    ranked.sort(key=lambda pair: pair[0])
+    return _without_idle_complaints(_with_deciding_cause_first(job, ranked))
+
+
+class _History:
+    """What had gone wrong before an event."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._has_own_failure = False
+        self._suffering: set[tuple[int, int | None]] = set()
+        self._logs_with_timeouts: set[int] = set()
+
+    def add(self, tier: Tier, event: Event) -> None:
+        if tier == Tier.FAILURE and (event.role == "root" or event.cause is None):
+            self._has_own_failure = True
+        if event.role == "symptom" and event.level != "warning":
+            self._suffering.add((event.log.index, self._job.rank_of(event.origin)))
+        if event.cause and event.cause.code in TIMEOUTS:
+            self._logs_with_timeouts.add(event.log.index)
+
+    def tier_of(self, event: Event) -> Tier:
+        cause = event.cause
+        after_timeout = event.log.index in self._logs_with_timeouts
+        if cause is None:
+            if event.form == "message":
+                return Tier.COMPLAINT
+            rank = self._job.rank_of(event.origin)
+            # An uncaught exception of a rank that waited for nobody is a cause, wherever its lines ended up.
+            stands_alone = event.form == "uncaught" and rank is not None
+            followed = (event.log.index, rank) in self._suffering and not (rank is None and event.form == "uncaught")
+            return Tier.AFTERMATH if followed or (after_timeout and not stands_alone) else Tier.FAILURE
+        if cause.role in ("symptom", "wrapper", "note"):
+            return {"symptom": Tier.SYMPTOM, "wrapper": Tier.WRAPPER, "note": Tier.NOTE}[cause.role]
+        if cause.follows_peer and self._has_own_failure:
+            return Tier.SYMPTOM
+        if cause.blames_node:
+            return Tier.NODE if event.from_kernel or not self._has_own_failure else Tier.FAILURE
+        if cause.code in _ENDINGS and after_timeout:
+            return Tier.AFTERMATH
+        # A driver's warning at start-up is why no device is found later.
+        return Tier.WARNING if event.level in ("info", "warning") and cause.area != "drivers" else Tier.FAILURE
+
+
+def _by_time(job: Job, events: list[Event]) -> list[Event]:
+    """Each log in its own order. Logs are merged by their clocks, or else the rank that failed first leads."""
+    first_failed = next((job.rank_of(log.exits[0].origin) for log in job.logs if log.exits), None)
+    leaders: dict[int, Event] = {}
+    for event in events:
+        if event.role in ("root", "broad") or (event.cause is None and event.form != "message"):
+            leaders.setdefault(event.log.index, event)
+    clocks = all(event.time for event in leaders.values())
+
+    def place(event: Event) -> tuple[object, ...]:
+        leader = leaders.get(event.log.index)
+        if leader is None:
+            return (2, event.log.index, event.line)
+        # A launcher's own log only reports what happened in the others.
+        reports = bool(leader.log.exits) and leader.form == "message"
+        is_first = first_failed is not None and job.rank_of(leader.origin) == first_failed
+        return (reports, leader.time if clocks else not is_first, not is_first, event.log.index, event.line)
+
+    return _by_stamps(sorted(events, key=place))
+
+
+def _by_stamps(events: list[Event]) -> list[Event]:
+    """Ranks' lines arrive out of order, so those that carry a time change places with each other."""
+    stamped = [event for event in events if event.stamped and event.origin != Origin()]
+    if len({event.log for event in stamped}) != 1:
+        return events
+    order, moved = iter(sorted(stamped, key=lambda event: event.time or (0, 0, 0.0))), set(stamped)
+    return [next(order) if event in moved else event for event in events]
+
+
+def _with_deciding_cause_first(job: Job, ranked: list[tuple[Tier, Event]]) -> list[tuple[Tier, Event]]:
+    """If the first failure has several causes, put first the message that decides between them."""
+    if not ranked or ranked[0][0] != Tier.FAILURE or ranked[0][1].role != "broad":
+        return ranked
+    first = ranked[0][1]
+    rank = job.rank_of(first.origin)
+    candidates = [pair for pair in ranked if pair[0] in (Tier.FAILURE, Tier.WARNING) and pair[1].cause]
+    deciding = [pair for pair in candidates if pair[1].role == "root"] + [p for p in candidates if p[1].from_kernel]
+    # A dead peer's own error decides too, though it was printed later.
+    if first.cause and first.cause.follows_peer:
+        others = [p for p in ranked if p[0] == Tier.FAILURE and not (p[1].cause and p[1].cause.follows_peer)]
+        deciding, rank = deciding + others, None
+    for pair in deciding:
+        if rank is None or job.rank_of(pair[1].origin) in (None, rank):
+            return [pair, *(other for other in ranked if other is not pair)]
+    return ranked
+
+
+def _without_idle_complaints(ranked: list[tuple[Tier, Event]]) -> list[tuple[Tier, Event]]:
+    """Keep one unknown error line, and only if nothing says more: the start of the last such message."""
+    complaints = [event for tier, event in ranked if tier == Tier.COMPLAINT]
+    others = [pair for pair in ranked if pair[0] != Tier.COMPLAINT]
+    if not complaints or any(tier < Tier.COMPLAINT for tier, _ in others):
+        return others
+    # What a script prints after the launcher's report says less than what came before it.
+    reports = {event.log: event.line for tier, event in reversed(others) if tier == Tier.WRAPPER}
+    complaints = [event for event in complaints if event.line < reports.get(event.log, 0)] or complaints
+    complaints = [event for event in complaints if event.level != "info"] or complaints
+    chosen = complaints.pop()
+    while complaints and complaints[-1].log is chosen.log and chosen.line - complaints[-1].line <= _MESSAGE_LINES:
+        chosen = replace(complaints.pop(), details=(chosen.text, *chosen.details)[:3])
+    return [(Tier.COMPLAINT, chosen), *others]

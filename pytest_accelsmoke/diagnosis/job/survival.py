@@ -1,0 +1,96 @@
+"""Tells the errors that a job survived from those that ended it."""
+
+from bisect import bisect_right
+
+from pytest_accelsmoke.diagnosis.job.model import Event, Job, Log
+
+# Other ranks print on for a moment after one has failed.
+_DYING_LINES = 100
+
+
+def split_survived(job: Job) -> tuple[list[Event], list[Event]]:
+    """Return the failures, and the errors that the job went on from."""
+    survived = {event for log in job.logs for event in _survived_in(log)}
+    failures = [event for event in job.events if event not in survived]
+    if all(event.role in ("symptom", "wrapper") and event.level == "warning" for event in failures):
+        # Ranks warn of closed connections at the end of any job.
+        return [], job.events
+    if not any(_may_be_the_cause(event) for event in failures):
+        first_failures = {event.log: event.line for event in reversed(failures) if event.role != "note"}
+        survived -= {event for event in survived if _explains(event, first_failures)}
+    # A fault that ended the job on one host is also a fault on the hosts that got over it.
+    faults = {event.cause for event in job.events if event not in survived and event.cause and event.cause.blames_node}
+    survived = {event for event in survived if event.dismissed or event.cause not in faults}
+    return [event for event in job.events if event not in survived], [e for e in job.events if e in survived]
+
+
+def _survived_in(log: Log) -> list[Event]:
+    last_exit = max((exit.line for exit in log.exits), default=0)
+    last_errors = {event.origin: event for event in log.events if _ends_a_process(event)}
+    return [event for event in log.events if _is_survived(event, last_exit, last_errors.get(event.origin))]
+
+
+def _is_survived(event: Event, last_exit: int, last_error: Event | None) -> bool:
+    log = event.log
+    if event.from_kernel and event.cause:
+        return False
+    if event.dismissed:
+        return True
+    if event.form in ("uncaught", "exception") and event.level is None:
+        return _outlived_exception(event, last_exit, last_error)
+    has_progress = _next_progress(event) is not None
+    succeeded = log.success > max(event.line, last_exit)
+    if event.role == "wrapper" and event.line <= last_exit:
+        return succeeded and has_progress
+    in_teardown = 0 < log.success < event.line and not log.exits and not _has_progress_after(log, log.success)
+    if in_teardown and event.form == "message" and event.role in (None, "symptom", "wrapper"):
+        return True
+    return has_progress or succeeded
+
+
+def _outlived_exception(event: Event, last_exit: int, last_error: Event | None) -> bool:
+    """Python writes buffered output after a traceback, so later progress alone proves nothing."""
+    log, is_bare = event.log, event.form == "exception"
+    next_error = last_error.line if last_error else 0
+    if is_bare and event.cause is None and next_error > event.line + _DYING_LINES:
+        return True
+    progress = _next_progress(event)
+    if progress is None:
+        return False
+    has_ended_well = (log.end if is_bare else log.success) > max(event.line, last_exit)
+    # Only a rank's prefix shows that the process which failed later is the same one.
+    return has_ended_well or (next_error > progress and (is_bare or event.origin.rank is not None))
+
+
+def _ends_a_process(event: Event) -> bool:
+    if event.dismissed or event.level in ("info", "warning"):
+        return False
+    return event.cause is None or (event.role in ("root", "broad") and event.form != "message")
+
+
+def _may_be_the_cause(event: Event) -> bool:
+    return event.role in ("root", "broad") or (event.cause is None and event.form != "message")
+
+
+def _explains(event: Event, first_failures: dict[Log, int]) -> bool:
+    """Whether an error that seemed survived is the best cause of a failure that has no other."""
+    if event.dismissed or not first_failures or not _may_be_the_cause(event):
+        return False
+    if event.cause and event.cause.blames_node:
+        return True
+    distance = first_failures.get(event.log, 0) - event.line
+    return event.level not in ("info", "warning") and 0 < distance <= _DYING_LINES and _steps_after(event) <= 2
+
+
+def _next_progress(event: Event) -> int | None:
+    progress = event.log.progress
+    index = bisect_right(progress, event.line)
+    return progress[index] if index < len(progress) else None
+
+
+def _steps_after(event: Event) -> int:
+    return len(event.log.progress) - bisect_right(event.log.progress, event.line)
+
+
+def _has_progress_after(log: Log, line: int) -> bool:
+    return bool(log.progress) and log.progress[-1] > line
