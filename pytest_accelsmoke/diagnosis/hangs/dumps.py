@@ -79,7 +79,8 @@ class _InertUnpickler(pickle.Unpickler):
 
 
 def _unpickle(data: bytes) -> Any:
-    return _InertUnpickler(io.BytesIO(data)).load()
+    # Without a buffer to peek into, pickle calls `read` for every opcode.
+    return _InertUnpickler(io.BufferedReader(io.BytesIO(data), max(len(data), 1))).load()
 
 
 def _summary(content: dict[str, Any], dump: Dump) -> Dump:

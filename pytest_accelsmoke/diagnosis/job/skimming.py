@@ -53,7 +53,7 @@ class Skimmer:
         self._marked_shapes: set[bytes] = set()
         self._repeats: Counter[str | bytes] = Counter()
         self._repeats_left = _REPEATS_PER_JOB
-        self._fault_prefixes: set[bytes] = set()
+        self._writers: set[int] = set()
         self._contexts: Counter[bytes] = Counter()
         self._contexts_left = 0
         self._carried_bytes = 0
@@ -62,6 +62,7 @@ class Skimmer:
         held: deque[_Block] = deque()
         first_line = 1
         self._renew_contexts()
+        self._writers.clear()
         # The start of a log says where the ranks are.
         self._carried_bytes = _END_BYTES
         for text in blocks:
@@ -107,11 +108,11 @@ class Skimmer:
         for line in match.lines:
             # A cause that has not been seen yet is always read.
             context = self._has_context_left(shape) or match.cause.code not in self._repeats
-            if not self._has_repeats_left(match.cause.code) and not context:
-                if not match.cause.blames_node:
-                    return
-                if not self._is_new_source(line[: match.column]):
-                    continue
+            # No faulty host may be lost among another's repeats.
+            if not (self._has_repeats_left(match.cause.code) or context or match.cause.blames_node):
+                return
+            if not self._is_new_writer(match.cause, line[: match.column]) and not context:
+                continue
             start = max(text.find(line, position), 0)
             position = start + len(line)
             yield (start - _CONTEXT_BYTES, position + _CONTEXT_BYTES) if context else (start, position)
@@ -146,12 +147,12 @@ class Skimmer:
         self._repeats_left -= 1
         return True
 
-    def _is_new_source(self, prefix: bytes) -> bool:
-        """Whether this line may come from another host, so that no faulty host is lost among another's repeats."""
-        prefix = _CLOCKS.sub(b"", prefix[:200])
-        if prefix in self._fault_prefixes or len(self._fault_prefixes) >= _REMEMBERED:
+    def _is_new_writer(self, cause: Cause, prefix: bytes) -> bool:
+        """Whether this line may come from a process that has not shown this cause in this log."""
+        writer = hash((cause.code, _CLOCKS.sub(b"", prefix[:200])))
+        if writer in self._writers or len(self._writers) >= _REPEATS_PER_JOB + _REMEMBERED:
             return False
-        self._fault_prefixes.add(prefix)
+        self._writers.add(writer)
         return True
 
 

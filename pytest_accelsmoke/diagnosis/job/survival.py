@@ -51,7 +51,8 @@ def _is_survived(event: Event, last_exit: int, last_error: Event | None) -> bool
 def _outlived_exception(event: Event, last_exit: int, last_error: Event | None) -> bool:
     """Python writes buffered output after a traceback, so later progress alone proves nothing."""
     log, is_bare = event.log, event.form == "exception"
-    next_error = last_error.line if last_error else 0
+    is_repeat = last_error is not None and event.cause is not None and last_error.cause is event.cause
+    next_error = last_error.line if last_error and not is_repeat else 0
     if is_bare and event.cause is None and next_error > event.line + _DYING_LINES:
         return True
     progress = _next_progress(event)
