@@ -36,7 +36,7 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object; the script's output goes to stderr")
     parser.add_argument("--seed", type=int, metavar="N", help="fix the generators and ask for deterministic kernels")
 
-    add = parser.add_argument_group("what to do (at least one of --out, --overflow and --reference)").add_argument
+    add = parser.add_argument_group("what to do (any of --out, --overflow and --reference, or --compiled)").add_argument
     add("--out", type=Path, metavar="DIR", help="write a summary of each operation to this folder")
     add("--tensors", action="store_true", help="store the values too, as safetensors")
     cap = f"cap on the stored values of each rank, such as 500M (default: {size_text(DEFAULT_MAX_SIZE)})"
@@ -45,6 +45,7 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add("--overflow", action="store_true", help="stop at the first operation that overflows or gives NaN")
     add("--max-overflows", type=int, metavar="N", help="as --overflow, but go on to the first N")
     add("--reference", metavar="cpu", help="check each operation against the host, in float64")
+    add("--compiled", action="store_true", help="stop at the first module whose compiled and eager results part")
 
     add = parser.add_argument_group("scope (default: everything; lists take commas, and names take *)").add_argument
     add("--ops", action="append", default=[], metavar="NAMES", help="operations, such as conv2d,addmm")
@@ -89,6 +90,7 @@ def _options(given: argparse.Namespace) -> Options:
         steps=spans(given.steps),
         step_by=given.step_by,
         seed=given.seed,
+        compiled=given.compiled,
     )
 
 
@@ -116,12 +118,15 @@ def _run_summary(outcome: launch.Outcome, options: Options, *, found: bool) -> s
     elif outcome.interrupted:
         verdicts = ["interrupted"]
     else:
-        asked = {"no overflow": options.overflow, "within tolerance": options.reference, "recorded": options.out}
-        verdicts = [verdict for verdict, wanted in asked.items() if wanted and outcome.operations] or [
-            "rank not chosen"
-        ]
+        asked = {
+            "no overflow": options.overflow,
+            "within tolerance": options.reference,
+            "recorded": options.out,
+            "compiled matches eager": options.compiled,
+        }
+        verdicts = [verdict for verdict, wanted in asked.items() if wanted] if outcome.ranks else ["rank not chosen"]
     counts = (
-        counted(outcome.operations, "operation"),
+        counted(outcome.graphs, "graph call") if options.compiled else counted(outcome.operations, "operation"),
         counted(outcome.steps, "step"),
         counted(len(outcome.ranks), "rank"),
     )

@@ -129,6 +129,7 @@ class RankReader:
         self.rank = int(match[1]) if match else 0
         self.complete = False
         self.capped = False
+        self.compile_off = False
         # As the run was given them.
         self.options: dict[str, Any] = {}
 
@@ -154,6 +155,7 @@ class RankReader:
                 elif "event" in fields:
                     self.complete = fields["event"] == "end"
                     self.capped |= fields["event"] == "size-cap"
+                    self.compile_off |= fields["event"] == "compile-off"
                 else:
                     self.complete = False
                     yield _decode(fields, self.rank)

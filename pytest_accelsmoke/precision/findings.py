@@ -90,3 +90,12 @@ def finding_at(
 
 def remark(code: str, severity: Severity, message: str, fix: str = "") -> OperationFinding:
     return OperationFinding(code, severity, "unknown", message, fix, "inspect" if fix else "none")
+
+
+def compile_off(where: str = "") -> OperationFinding:
+    """Return the warning that compiled code was recorded as it runs without the compiler."""
+    message = (
+        f"torch.compile was switched off{where}: the code ran eagerly, so a fault of the compiled code cannot show"
+    )
+    fix = "Run the script with `accelsmoke precision run --compiled` to compare the compiled code with the eager."
+    return remark("compile-off", "warn", message, fix)

@@ -31,7 +31,9 @@ class Precision:
         """A new `Recorder`, by default with a temporary folder for its dump."""
         from pytest_accelsmoke.precision.record.recorder import Recorder
 
-        recorder = Recorder(out or self._folder / f"dump{len(self._recorders)}", **{"overflow": True, **options})
+        if not options.get("compiled"):
+            out, options = out or self._folder / f"dump{len(self._recorders)}", {"overflow": True, **options}
+        recorder = Recorder(out, **options)
         self._recorders.append(recorder)
         return recorder
 

@@ -12,11 +12,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from pytest_accelsmoke.errors import InputError
+from pytest_accelsmoke.precision.coverage import gaps, missing_ranks, require_evidence
 from pytest_accelsmoke.precision.findings import OperationFinding, remark
 from pytest_accelsmoke.precision.folders import name_lone_process, prepare_dump_folder
 from pytest_accelsmoke.precision.options import Options, chosen
 from pytest_accelsmoke.precision.progress import Progress, read_progress, stop_requested
 from pytest_accelsmoke.processes import descendants
+from pytest_accelsmoke.results import SEVERITY_ORDER
 
 # How long the ranks get to end by themselves after one has stopped at an overflow.
 _GRACE_SECONDS = 10.0
@@ -33,6 +35,8 @@ class Outcome:
     # The script's own exit status; None if it was interrupted, or stopped at an overflow.
     status: int | None
     interrupted: bool = False
+    # Calls of compiled graphs that were compared.
+    graphs: int = 0
 
 
 def command_for(script: str, arguments: list[str]) -> list[str]:
@@ -72,7 +76,10 @@ def run(command: list[str], options: Options, *, stdout_to_stderr: bool = False)
     if error := next((report.error for report in reports if report.error), None):
         raise InputError(error)
     if outcome.status == 0 and (rank is None or chosen(rank, options.ranks)):
-        _require_evidence(outcome, reports, options)
+        processes = [report.coverage for report in reports]
+        require_evidence(processes, options, outcome.findings)
+        outcome.findings += [*gaps(processes, options), *(missing_ranks(processes, options) if rank is None else ())]
+        outcome.findings.sort(key=lambda finding: SEVERITY_ORDER[finding.severity])
     return outcome
 
 
@@ -126,22 +133,29 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
 
 
 def _gather(reports: list[Progress], options: Options, status: int | None) -> Outcome:
-    unique = {finding.message: finding for report in reports for finding in report.findings}
-    findings = sorted(unique.values(), key=lambda finding: finding.order)
+    unique: dict[object, OperationFinding] = {}
+    for finding in sorted((f for report in reports for f in report.findings), key=lambda finding: finding.order):
+        # Every rank meets these at the same line.
+        is_shared = finding.code in ("not-deterministic", "underflow", "compiled-differs") and finding.op
+        unique.setdefault((finding.code, finding.op, finding.source) if is_shared else finding.message, finding)
+    findings = list(unique.values())
     overflows = [f for f in findings if f.code in ("overflow", "nan", "saturation")]
     if overflows:
         # One rank's overflow reaches the others through a collective, as values that they did not make.
-        findings = [f for f in findings if f.code != "nan-input" and f not in overflows[options.overflow :]]
+        findings = [
+            f for f in findings if f.code not in ("nan-input", "inf-input") and f not in overflows[options.overflow :]
+        ]
     if status:
         findings.insert(sum(finding.severity == "fail" for finding in findings), _script_failure(status))
-    active = [report for report in reports if report.recorded]
+    processes = [report.coverage for report in reports]
     return Outcome(
         findings,
-        operations=sum(report.recorded for report in reports),
-        repeated=sum(report.repeated for report in reports),
+        operations=sum(process.recorded for process in processes),
+        repeated=sum(process.repeated for process in processes),
         steps=max((report.steps for report in reports), default=0),
-        ranks=sorted({report.rank or 0 for report in active}),
+        ranks=sorted({process.rank for process in processes if process.recorded or process.graphs}),
         status=status,
+        graphs=sum(process.graphs for process in processes),
     )
 
 
@@ -152,12 +166,3 @@ def _script_failure(status: int) -> OperationFinding:
         else f"was killed by signal {-status} ({signal.strsignal(-status)})"
     )
     return remark("script-failed", "fail", f"the script failed by itself: it {how}", "See its own output above.")
-
-
-def _require_evidence(outcome: Outcome, reports: list[Progress], options: Options) -> None:
-    if not outcome.operations and (passed_over := sum(report.passed_over for report in reports)):
-        raise InputError(f"no operation was recorded: the scope matches none of the {passed_over} that ran")
-    if not outcome.operations:
-        raise InputError("no operation was seen: the script ran no torch operation, or ran Python with -I, -E or -S")
-    if options.reference and not outcome.repeated:
-        raise InputError(f"no operation could be repeated on the host, of the {outcome.operations} that were seen")

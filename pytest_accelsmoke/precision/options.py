@@ -40,10 +40,15 @@ class Options:
     steps: Sequence[Sequence[int]] = ()
     step_by: str = "auto"
     seed: int | None = None
+    compiled: bool = False
 
     def __post_init__(self) -> None:
-        if not (self.out or self.overflow or self.reference):
-            raise InputError("nothing to do: give --out DIR, --overflow or --reference=cpu, before the script")
+        if not (self.out or self.overflow or self.reference or self.compiled):
+            raise InputError("nothing to do: give --out DIR, --overflow, --reference or --compiled, before the script")
+        if self.compiled and (self.out or self.overflow or self.reference):
+            raise InputError("--compiled needs a run of its own: the other checks switch torch.compile off")
+        if self.compiled and (self.names or self.kinds or self.phases or self.skip or self.step_by.lower() == "loader"):
+            raise InputError("--compiled compares whole graphs: it takes only --ranks, and --steps by the optimizer")
         if self.tensors and not self.out:
             raise InputError("--tensors needs --out DIR")
         if self.overflow < 0:
@@ -55,6 +60,11 @@ class Options:
         self.step_by = _choice("source of steps", self.step_by, STEP_SOURCES)
         if self.reference is not None:
             self.reference = _choice("reference", self.reference, ("cpu",))
+
+    @property
+    def names(self) -> list[str]:
+        """The operations and modules that the scope asks for."""
+        return [*self.ops, *self.modules, *filter(None, (self.first, self.last))]
 
     @property
     def narrowed(self) -> bool:

@@ -8,16 +8,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from pytest_accelsmoke.files import write_atomically
+from pytest_accelsmoke.precision.coverage import Coverage
 from pytest_accelsmoke.precision.findings import OperationFinding
 
 
 @dataclass
 class Progress:
-    rank: int | None
-    # Operations in scope, outside it, and repeated on the host.
-    recorded: int
-    passed_over: int
-    repeated: int
+    coverage: Coverage
     steps: int
     findings: list[OperationFinding]
     error: str | None
@@ -31,7 +28,12 @@ def write_progress(mailbox: Path, name: str, progress: Progress) -> None:
 def read_progress(mailbox: Path) -> list[Progress]:
     reports = (json.loads(path.read_text(encoding="utf-8")) for path in sorted(mailbox.glob("*.json")))
     return [
-        Progress(**{**fields, "findings": [OperationFinding(**finding) for finding in fields["findings"]]})
+        Progress(
+            Coverage(**fields["coverage"]),
+            fields["steps"],
+            [OperationFinding(**finding) for finding in fields["findings"]],
+            fields["error"],
+        )
         for fields in reports
     ]
 

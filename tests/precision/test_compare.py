@@ -236,3 +236,58 @@ def test_dumps_of_different_scopes_do_not_pass_without_a_warning(healthy, tmp_pa
     warning, *_ = compare(healthy, record_resnet(tmp_path / "part", modules="layer1")).findings
     assert (warning.code, warning.severity) == ("not-compared", "warn")
     assert "different scopes" in warning.message
+
+
+def stack(layers=4):
+    return nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(layers)))
+
+
+def wide_initialisation(batch):
+    model = stack()
+    for parameter in model.parameters():
+        nn.init.trunc_normal_(parameter)
+    model(torch.randn(batch, 8))
+
+
+def first_layers(count):
+    model = stack(6)
+    model[:count](torch.randn(4, 8))
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (lambda: stack()(torch.randn(4, 8)).sum(), lambda: stack()(torch.randn(6, 8)).sum()),
+        (lambda: wide_initialisation(4), lambda: wide_initialisation(6)),
+        (lambda: stack()(torch.randn(4, 8)), stack),
+        (lambda: first_layers(6), lambda: first_layers(1)),
+        (lambda: stack()(torch.randn(4, 8)), lambda: nn.Sequential(nn.Sequential(stack()))(torch.randn(4, 8))),
+        (lambda: stack()(torch.full((4, 8), torch.nan)),) * 2,
+        (lambda: stack().to("meta")(torch.ones(4, 8, device="meta")),) * 2,
+    ],
+    ids=["batch", "batch after much set-up", "never ran", "stopped early", "other paths", "all NaN", "no values"],
+)
+def test_dumps_that_match_little_do_not_pass(tmp_path, capsys, first, second):
+    runs = dumps(tmp_path, first, second)
+    for pair in (runs, runs[::-1]):
+        status, message = compare_command(capsys, *pair)
+        assert status == 4
+        assert "too little could be compared" in message or "nothing in common" in message
+
+
+def test_results_that_reach_no_comparison_are_listed(tmp_path):
+    warning = compare(*dumps(tmp_path, lambda: first_layers(6), lambda: first_layers(5))).findings[0]
+    assert (warning.code, warning.severity) == ("not-compared", "warn")
+    assert "2 operations in one dump only" in warning.message
+    assert "Sequential.5.0" in warning.message
+
+
+def test_nan_in_both_runs_is_listed(tmp_path):
+    x = torch.randn(4, 8).index_fill(0, torch.tensor(0), torch.nan)
+    assert "NaN in both runs" in compare(*dumps(tmp_path, *[lambda: stack()(x)] * 2)).findings[0].message
+
+
+def test_a_dump_of_compiled_code_says_that_it_ran_eagerly(tmp_path):
+    x = torch.ones(3)
+    warning = compare(*dumps(tmp_path, x.sin, lambda: torch.compile(torch.sin, backend="eager")(x))).findings[0]
+    assert (warning.code, warning.headline) == ("compile-off", "torch.compile was switched off for dump B")

@@ -83,7 +83,7 @@ def _partners(first: list[Operation], second: list[Operation]) -> dict[int, int]
         taken = {partners.get(at) for at in ours}
         rest = {at: first[at] for at in ours if at not in partners}
         partners.update(_by_values(rest, {at: second[at] for at in theirs if at not in taken}))
-    return _without_lookalikes(partners, first, second)
+    return _without_regrouped_sums(_without_lookalikes(partners, first, second), first, second)
 
 
 def _as_many(ours: dict[int, Operation], theirs: dict[int, Operation]) -> dict[int, int]:
@@ -113,6 +113,24 @@ def _without_lookalikes(partners: dict[int, int], first: list[Operation], second
         or not first[at].outputs
         or first[at].place.phase == "optimizer"
         or _mismatch(first[at], second[other]) <= 1
+    }
+
+
+def _without_regrouped_sums(
+    partners: dict[int, int], first: list[Operation], second: list[Operation]
+) -> dict[int, int]:
+    """A cast that only one side has makes autograd add up the gradients of a tensor in other groups."""
+    paired = set(partners.values())
+    lone = [op for at, op in enumerate(first) if at not in partners] + [
+        op for at, op in enumerate(second) if at not in paired
+    ]
+    casting = {module_of(op) for op in lone if op.place.phase == "backward" and op.kind == "copy"}
+    return {
+        at: other
+        for at, other in partners.items()
+        if (first[at].place.phase, family_of(first[at].place.op)) != ("backward", "add")
+        or module_of(first[at]) not in casting
+        or _mismatch(first[at], second[other]) <= _MUCH_BETTER
     }
 
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_accelsmoke.errors import InputError
+from pytest_accelsmoke.precision.compare.coverage import RankCoverage, remarks_on, shortfall
 from pytest_accelsmoke.precision.compare.judge import Judge
 from pytest_accelsmoke.precision.compare.verdicts import MEANINGS, Row, Verdict
 from pytest_accelsmoke.precision.dump import OPERATIONS_FILE, Operation, RankReader, rank_folders
-from pytest_accelsmoke.precision.findings import OperationFinding, remark
+from pytest_accelsmoke.precision.findings import OperationFinding, compile_off, remark
 from pytest_accelsmoke.text import counted
 
 MAX_FINDINGS = 100
@@ -48,12 +49,26 @@ def compare(first: Path, second: Path) -> Comparison:
     comparison = Comparison(first, second)
     faults: list[OperationFinding] = []
     remarks: list[OperationFinding] = []
+    ranks: list[RankCoverage] = []
+    same_scope = True
     for name, folders in _pair_ranks(first, second, remarks).items():
-        judge = _compare_rank(name, folders, remarks)
+        readers = RankReader(folders[0]), RankReader(folders[1])
+        judge = _compare_rank(name, readers, remarks)
         comparison.rows[name] = judge.rows
         faults += judge.findings
+        ranks.append(judge.coverage)
+        same_scope &= _have_one_scope(readers)
     _require_overlap(comparison)
-    findings = [*_first_causes(faults), *remarks, *_limits(comparison, passed=not faults)]
+    passed = not any(fault.severity == "fail" for fault in faults)
+    if passed and (why := shortfall(ranks, same_scope=same_scope)):
+        raise InputError(f"too little could be compared: {why}; record the same model, batch and steps in both runs")
+    remarks = list({finding.message: finding for finding in remarks}.values())
+    findings = [
+        *_first_causes(faults),
+        *remarks,
+        *(remarks_on(ranks) if passed else ()),
+        *_limits(comparison, passed=passed),
+    ]
     comparison.findings = sorted(findings, key=lambda finding: finding.order)
     return comparison
 
@@ -72,9 +87,8 @@ def _pair_ranks(first: Path, second: Path, remarks: list[OperationFinding]) -> d
     return {name: (folder, theirs[name]) for name, folder in ours.items() if name in theirs}
 
 
-def _compare_rank(name: str, folders: tuple[Path, Path], remarks: list[OperationFinding]) -> Judge:
-    readers = RankReader(folders[0]), RankReader(folders[1])
-    judge = Judge(folders)
+def _compare_rank(name: str, readers: tuple[RankReader, RankReader], remarks: list[OperationFinding]) -> Judge:
+    judge = Judge((readers[0].folder, readers[1].folder))
     lone_steps = []
     for step, ours, theirs in _pair_steps(*readers):
         if not (ours and theirs):
@@ -84,10 +98,12 @@ def _compare_rank(name: str, folders: tuple[Path, Path], remarks: list[Operation
     if lone_steps:
         message = f"not compared: {counted(len(lone_steps), 'step')} of {name} in one dump only, from {lone_steps[0]}"
         remarks.append(remark("not-compared", "warn", message))
-    if any(readers[0].options.get(option) != readers[1].options.get(option) for option in _SCOPE_OPTIONS):
+    if not _have_one_scope(readers):
         message = f"not compared: what only one dump of {name} has, since the two were recorded with different scopes"
         remarks.append(remark("not-compared", "warn", message, "Give both runs the same scope options."))
-    for reader in readers:
+    for letter, reader in zip("AB", readers, strict=True):
+        if reader.compile_off:
+            remarks.append(compile_off(f" for dump {letter}"))
         if not reader.complete:
             message = f"incomplete dump: the run of {reader.folder} was cut off, and is compared up to there"
             remarks.append(remark("incomplete-dump", "warn", message))
@@ -95,6 +111,10 @@ def _compare_rank(name: str, folders: tuple[Path, Path], remarks: list[Operation
             message = f"size cap reached: the later operations of {reader.folder} have only summaries"
             remarks.append(remark("size-cap", "note", message))
     return judge
+
+
+def _have_one_scope(readers: tuple[RankReader, RankReader]) -> bool:
+    return all(readers[0].options.get(option) == readers[1].options.get(option) for option in _SCOPE_OPTIONS)
 
 
 def _pair_steps(first: RankReader, second: RankReader) -> Iterator[tuple[int, list[Operation], list[Operation]]]:
@@ -123,7 +143,11 @@ def _require_overlap(comparison: Comparison) -> None:
 
 def _first_causes(faults: list[OperationFinding]) -> list[OperationFinding]:
     """One finding for each line, in the order of the run."""
-    starts = {fault.rank: fault.step or 0 for fault in reversed(faults) if fault.code != "inputs-differ"}
+    starts = {
+        fault.rank: fault.step or 0
+        for fault in reversed(faults)
+        if fault.code != "inputs-differ" and fault.severity == "fail"
+    }
     firsts: dict[object, OperationFinding] = {}
     for fault in sorted(faults, key=lambda finding: finding.order):
         # A difference on one rank reaches the others through a collective, as inputs that nothing of theirs explains.

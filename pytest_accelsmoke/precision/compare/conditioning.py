@@ -13,6 +13,15 @@ _UNSTABLE = re.compile(
 )
 # A tensor whose norm is under this many times its largest element is ruled by that one element.
 _DOMINANCE = 2
+# An absolute error in their input goes into their result unchanged, however large the input is.
+PERIODIC = ("sin", "cos", "polar", "remainder", "fmod", "frac")
+_KEEP_ABSOLUTE_ERROR = (*PERIODIC, "log_softmax")
+# An absolute error in their input becomes a relative one.
+_EXPONENTIAL = ("exp", "exp2", "expm1", "sinh", "cosh", "softmax")
+# They subtract the mean.
+_CENTRING = ("layer_norm", "batch_norm", "group_norm", "var", "std", "var_mean", "std_mean")
+# A mask this large drowns the other elements, so that an error in them no longer shows.
+MASK_SIZE = 1e4
 _ADDS = ("add", "sub", "rsub", "lerp", "addcmul")
 
 
@@ -37,6 +46,30 @@ def is_scaled(a: Operand, b: Operand) -> bool:
 def summary_margin(output: Operand) -> float:
     """Summaries hide most of the noise in a large input, and a small output shows it again."""
     return 3 + 64 / math.sqrt(max(output.elements, 1))
+
+
+def magnification(operation: Operation, output: Operand) -> float:
+    """Estimate how many times a correct forward operation magnifies the relative error of its input."""
+    family = family_of(operation.place.op)
+    source = operation.inputs[-1 if family == "polar" else 0] if operation.inputs else None
+    if source is None or source.summary is None or output.summary is None or output.summary.norm <= 0:
+        return 1.0
+    low, high, mean, norm, *_ = source.summary
+    is_masked = low <= -MASK_SIZE and family not in PERIODIC
+    if family in _EXPONENTIAL:
+        factor = abs(high)  # The largest input gives the largest result.
+    elif family in _KEEP_ABSOLUTE_ERROR and not is_masked:
+        factor = norm / output.summary.norm
+    elif family in ("log", "log2", "log10"):
+        factor = math.sqrt(output.elements) / output.summary.norm
+    elif family in _CENTRING and norm:
+        factor = 1 / math.sqrt(max(1 - (mean / norm) ** 2 * source.elements, 1e-12))
+    elif family in _ADDS:
+        sizes = (x.summary.norm / math.sqrt(max(x.elements, 1)) for x in operation.inputs[:2] if x.summary)
+        factor = max(sizes) * math.sqrt(output.elements) / output.summary.norm
+    else:
+        factor = 1.0
+    return max(factor, 1.0)
 
 
 def cancellation(operation: Operation, output: Operand, *, inputs_identical: bool) -> float:

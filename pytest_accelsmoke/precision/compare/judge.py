@@ -8,17 +8,40 @@ from typing import NamedTuple
 from pytest_accelsmoke.operations.names import family_of
 from pytest_accelsmoke.operations.tolerances import PEAK_FACTOR, tolerance_of, tolerance_of_result
 from pytest_accelsmoke.precision.compare.align import align, module_of, pair_operands
-from pytest_accelsmoke.precision.compare.conditioning import cancellation, is_scaled, is_unstable, summary_margin
+from pytest_accelsmoke.precision.compare.conditioning import (
+    MASK_SIZE,
+    PERIODIC,
+    cancellation,
+    is_scaled,
+    is_unstable,
+    magnification,
+    summary_margin,
+)
+from pytest_accelsmoke.precision.compare.coverage import RankCoverage, has_numbers
 from pytest_accelsmoke.precision.compare.distance import Distance, Ruler
+from pytest_accelsmoke.precision.compare.narrowing import (
+    Narrowing,
+    likeliest,
+    narrowing_of_input,
+    narrowing_of_lone,
+    narrowing_of_pair,
+)
 from pytest_accelsmoke.precision.compare.verdicts import Row
-from pytest_accelsmoke.precision.compare.wording import input_finding, operation_finding, unmatched_finding
+from pytest_accelsmoke.precision.compare.wording import (
+    input_finding,
+    narrowing_finding,
+    operation_finding,
+    unmatched_finding,
+)
 from pytest_accelsmoke.precision.dump import Operand, Operation
 from pytest_accelsmoke.precision.findings import OperationFinding, Place
 
 # How much a healthy operation may magnify the error of its inputs.
 _GROWTH = 10
-# A mask this large drowns the other elements, so that an error in them no longer shows.
-_MASK_SIZE = 1e4
+# An operation that magnifies it less than this has no excuse in its inputs.
+_WELL_CONDITIONED = 3
+# A forward result that a rounding has put this far off is as good as lost.
+_FATAL_ERROR = 0.25
 
 
 class _Lineage(NamedTuple):
@@ -34,6 +57,8 @@ class _Lineage(NamedTuple):
     slack: float = 0.0
     # `error` cannot be seen in the tensor itself.
     masked: bool = False
+    # Where one run rounded it to fewer bits than the other.
+    narrowing: Narrowing | None = None
 
 
 class _Inputs(NamedTuple):
@@ -41,6 +66,7 @@ class _Inputs(NamedTuple):
     identical: bool
     agree: bool
     tainted: bool
+    narrowing: Narrowing | None
 
 
 class _Result(NamedTuple):
@@ -48,6 +74,8 @@ class _Result(NamedTuple):
     distance: Distance
     dtype: str
     tolerance: float
+    # Its error is a narrowing that it magnified.
+    shows_loss: bool = False
 
 
 class Judge:
@@ -56,6 +84,7 @@ class Judge:
     def __init__(self, folders: tuple[Path, Path]) -> None:
         self.rows: list[Row] = []
         self.findings: list[OperationFinding] = []
+        self.coverage = RankCoverage()
         self._ruler = Ruler(*folders)
         self._lineages: tuple[dict[int, _Lineage], dict[int, _Lineage]] = {}, {}
         # The largest error so far, for tensors whose way through the run is not recorded.
@@ -100,6 +129,8 @@ class Judge:
         row.distance = self._ruler.distance(x, y)
         if row.distance is None:
             return
+        for side, operation in enumerate((a, b)):
+            self.coverage.note_compared(side, operation.place.number if has_numbers(x) else None)
         lineage = _merged([self._lineages[0][a.place.number], self._lineages[1][b.place.number]])
         row.only_in, row.dtype, row.tolerance = "", x.dtype, self._agreement(x, y)
         if row.distance.error <= row.tolerance:
@@ -122,7 +153,9 @@ class Judge:
                 slack = max(slack, 1.0)
         # A cast is seldom the culprit, so an unmatched operation before it keeps the blame.
         lone = upstream.lone if upstream.lone and operation.kind == "copy" else row
-        self._remember(side, operation, upstream._replace(lone=lone, slack=slack))
+        narrowing = likeliest([upstream.narrowing, narrowing_of_lone(row, operation)])
+        self._remember(side, operation, upstream._replace(lone=lone, slack=slack, narrowing=narrowing))
+        self.coverage.add(side, operation, is_paired=False, is_compared=False)
         if operation.place.phase == "forward" and operation.outputs and operation.place.site.module:
             self._loose_ends[side][operation.place.number] = operation, row
 
@@ -139,16 +172,32 @@ class Judge:
         if results:
             worst = max(results, key=lambda result: (result.at_fault, result.distance.error - result.tolerance))
             row.dtype, row.tolerance, row.distance = worst.dtype, worst.tolerance, worst.distance
-            if worst.at_fault:
+            if worst.shows_loss and inputs.narrowing:
+                tainted = worst.at_fault
+                row.verdict = "inherited" if tainted else "drift"
+                self._blame_narrowing(inputs.narrowing, a.place, worst)
+            elif worst.at_fault:
                 row.verdict, tainted = "differs", True
-                self.findings.append(operation_finding(a, b, worst.distance, worst.dtype, worst.tolerance))
+                self.findings.append(
+                    operation_finding(a, b, worst.distance, worst.dtype, worst.tolerance, inputs.narrowing)
+                )
             elif row.verdict != "differs":
                 row.verdict = "pass" if worst.distance.error <= worst.tolerance else "inherited" if tainted else "drift"
-            masked = any(output.summary and output.summary.min <= -_MASK_SIZE for output in a.outputs)
+            masked = any(output.summary and output.summary.min <= -MASK_SIZE for output in a.outputs)
             error = max(error if masked else 0.0, *(result.distance.error for result in results))
         self._drift = max(self._drift, error)
+        self.coverage.add_pair(a, b, is_measured=bool(results))
+        narrowing = _narrowing_after(row, a, b, inputs.narrowing) if error or inputs.narrowing else None
         for side, operation in enumerate((a, b)):
-            self._remember(side, operation, _Lineage(error, tainted, masked=masked))
+            self._remember(side, operation, _Lineage(error, tainted, masked=masked, narrowing=narrowing))
+
+    def _blame_narrowing(self, narrowing: Narrowing, shown_by: Place, result: _Result) -> None:
+        if narrowing.row.verdict != "differs":
+            self.findings.append(
+                narrowing_finding(narrowing, shown_by, result.distance, "fail" if result.at_fault else "warn")
+            )
+        if result.at_fault:
+            narrowing.row.verdict = "differs"
 
     def _distances(
         self, ours: list[Operand], theirs: list[Operand], in_order: bool
@@ -162,11 +211,15 @@ class Judge:
         tainted, agree, error = upstream.tainted, True, upstream.error if upstream.masked else 0.0
         for x, y, apart in self._distances(a.inputs, b.inputs, a.place.op == b.place.op):
             error = max(error, apart.error)
+            if has_numbers(x):
+                self.coverage.note_compared(0, x.producer)
+                self.coverage.note_compared(1, y.producer)
             if apart.error > self._agreement(x, y):
                 agree = False
                 tainted = tainted or self._blame_input(row, x, y, apart)
+        narrowing = upstream.narrowing or (narrowing_of_input(row, a, b) if error else None)
         # Summaries can hide an error that was seen a moment before.
-        return _Inputs(error, not error and not upstream.error, agree, tainted)
+        return _Inputs(error, not error and not upstream.error, agree, tainted, narrowing)
 
     def _judge_output(
         self, a: Operation, b: Operation, x: Operand, y: Operand, apart: Distance, inputs: _Inputs
@@ -180,7 +233,30 @@ class Judge:
             self._rounding |= dtypes
         may_blame = inputs.agree and (inputs.identical or not inputs.tainted)
         at_fault = may_blame and apart.error > tolerance and self._is_at_fault(a, x, y, apart, tolerance, inputs)
-        return _Result(at_fault, apart, x.dtype, tolerance)
+        if inputs.identical or inputs.tainted or a.place.phase != "forward" or math.isinf(apart.error):
+            return _Result(at_fault, apart, x.dtype, tolerance)
+        factor = magnification(a, x)
+        if factor <= _WELL_CONDITIONED:
+            return _Result(at_fault, apart, x.dtype, tolerance)
+        # Summaries hide most of a rounding, so there its size is taken from the dtype.
+        unseen = (
+            0.0
+            if apart.from_values
+            else inputs.narrowing.spacing / 4
+            if inputs.narrowing
+            else inputs.error * summary_margin(x)
+        )
+        expected = factor * max(inputs.error, unseen)
+        if apart.error > tolerance + _WELL_CONDITIONED * expected:
+            return _Result(at_fault, apart, x.dtype, tolerance)
+        if inputs.narrowing is None:
+            return _Result(False, apart, x.dtype, tolerance)
+        is_periodic = family_of(a.place.op) in PERIODIC
+        error = max(apart.error, expected if is_periodic and not apart.from_values else 0.0)
+        is_fatal = at_fault or (error > _FATAL_ERROR and (is_periodic or inputs.agree))
+        return _Result(
+            is_fatal, apart, x.dtype, tolerance, shows_loss=is_fatal or (inputs.agree and error > _GROWTH * tolerance)
+        )
 
     def _is_at_fault(
         self, operation: Operation, x: Operand, y: Operand, apart: Distance, tolerance: float, inputs: _Inputs
@@ -245,7 +321,20 @@ def _merged(lineages: list[_Lineage]) -> _Lineage:
         next((lineage.lone for lineage in reversed(lineages) if lineage.lone), None),
         max((lineage.slack for lineage in lineages), default=0.0),
         any(lineage.masked for lineage in lineages),
+        likeliest(lineage.narrowing for lineage in lineages),
     )
+
+
+def _narrowing_after(row: Row, a: Operation, b: Operation, upstream: Narrowing | None) -> Narrowing | None:
+    """Return the narrowing that a pair's results carry. Going on in the narrow dtype is no new one."""
+    own = narrowing_of_pair(row, a, b)
+    if own is None:
+        is_narrow_in_both = (
+            upstream and a.outputs and b.outputs and a.outputs[0].dtype == b.outputs[0].dtype == upstream.dtype
+        )
+        return None if is_narrow_in_both else upstream
+    was_narrow = any(operand.dtype == own.dtype for operand in (a if own.dump == "A" else b).inputs)
+    return upstream if upstream and was_narrow and not own.merges_integers else likeliest([upstream, own])
 
 
 def _overflows(operation: Operation) -> bool:

@@ -17,6 +17,7 @@ from pytest_accelsmoke.precision.record.statistics import FP16_MAX
 # Larger results round to infinity in fp16.
 _FP16_OVERFLOW = 65520.0
 _ADDS = ("add", "addmm", "baddbmm")
+NAN_FIX = "Look for 0/0, inf - inf, a fully masked row, or the logarithm or root of a negative number."
 _BOUNDS = ("clamp", "clamp_min", "clamp_max", "clip", "hardtanh", "nan_to_num")
 
 
@@ -46,6 +47,8 @@ def unexplained(call: RecordedCall, produced: Holds, given: Holds) -> Holds:
     if given & Holds.INFINITY:
         # Adding a mask gives no plus infinity, but negating one does.
         explained |= given & Holds.INFINITY if family in _ADDS else Holds.INFINITY
+    if call.arguments.get("zero_infinity"):
+        explained |= Holds.INFINITY  # The CTC loss is about to replace it.
     if Holds.LOWEST in given and family in ("add", "to", "copy"):
         explained |= Holds.MASK
     if produced & Holds.LIMIT and _reaches_limit_rightly(call, produced, given):
@@ -98,8 +101,11 @@ def overflow_finding(call: RecordedCall, new: Holds, given: Holds) -> OperationF
     inputs = "infinite inputs" if given & Holds.INFINITY else "finite inputs"
     widen = "Compute this line in float32 or bfloat16, or scale its inputs down."
     if Holds.NAN in new:
-        fix = "Look for 0/0, inf - inf, a fully masked row, or the logarithm or root of a negative number."
-        return finding_at(call.place, "nan", "NaN", f"it turned {inputs} into NaN in {dtype}", fix)
+        return finding_at(call.place, "nan", "NaN", f"it turned {inputs} into NaN in {dtype}", NAN_FIX)
+    if new & Holds.INFINITY and Holds.LOWEST in given:
+        seen = f"it was given the lowest number of its dtype, as a mask writes it, and gave infinity in {dtype}"
+        fix = "Look for a label that points at a masked logit, and for masks that are added up or scaled."
+        return finding_at(call.place, "overflow", "overflow", seen, fix)
     if new & Holds.INFINITY:
         fix = widen if dtype == "float16" else "Look for a division by zero, log(0), or values that keep growing."
         return finding_at(call.place, "overflow", "overflow", f"it turned finite values into infinity in {dtype}", fix)

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -14,8 +15,10 @@ from typing import Any
 from pytest_accelsmoke.precision.options import Options
 from pytest_accelsmoke.precision.progress import Progress, request_stop, write_progress
 from pytest_accelsmoke.precision.record import ranks
-from pytest_accelsmoke.precision.record.dispatch import HOOKS, RecordingMode, eager_execution
-from pytest_accelsmoke.precision.record.seeding import deterministic_kernels, seed_generators
+from pytest_accelsmoke.precision.record.determinism import deterministic_kernels, seed_generators
+from pytest_accelsmoke.precision.record.dispatch import RecordingMode
+from pytest_accelsmoke.precision.record.eager import eager_execution
+from pytest_accelsmoke.precision.record.hooks import HOOKS, note_compiled_call
 from pytest_accelsmoke.precision.record.session import Session
 from pytest_accelsmoke.precision.record.sites import frames
 
@@ -38,12 +41,12 @@ class ProcessRecorder:
         if self._options.seed is not None:
             self._lasting.enter_context(deterministic_kernels())
             seed_generators(self._options.seed)
+        self._switch_compiler_off = self._lasting.enter_context(eager_execution(note_compiled_call))
         HOOKS.acquire()
         self._new_mode().__enter__()
         self._follow_threads()
         os.register_at_fork(after_in_child=self._reset)
-        atexit.register(self._finish)
-        self._finish_with_children()
+        call_at_exit(self._finish)
 
     def _reset(self) -> None:
         # By XLA ordinal for a thread that is a rank; under None for the rest of the process.
@@ -60,7 +63,7 @@ class ProcessRecorder:
                 self._by_thread[key] = self._session_for_thread()
             return self._by_thread[key]
 
-        return RecordingMode(HOOKS.modules, find_session)
+        return RecordingMode(HOOKS.modules, find_session, seeded=self._options.seed is not None)
 
     def _session_for_thread(self) -> Session | None:
         modules = {frame.f_globals.get("__name__") for frame in frames(sys._getframe())}
@@ -68,8 +71,7 @@ class ProcessRecorder:
             return None
         ordinal = ranks.xla_thread_rank()
         with self._lock:
-            if not self._sessions:
-                self._lasting.enter_context(eager_execution())
+            self._switch_compiler_off()
             if ordinal not in self._sessions:
                 rank = ranks.launcher_rank() if ordinal is None else ordinal
                 session = Session(self._options, rank, rank_is_final=ordinal is not None, on_news=self._report)
@@ -91,20 +93,6 @@ class ProcessRecorder:
 
         thread_type._bootstrap_inner = bootstrap_recorded
 
-    def _finish_with_children(self) -> None:
-        """A child of multiprocessing leaves by `os._exit`, which runs no exit handler."""
-        process_type: Any = BaseProcess
-        bootstrap = process_type._bootstrap
-
-        @functools.wraps(bootstrap)
-        def bootstrap_and_finish(*args: Any, **kwargs: Any) -> Any:
-            try:
-                return bootstrap(*args, **kwargs)
-            finally:
-                self._finish()
-
-        process_type._bootstrap = bootstrap_and_finish
-
     def _report(self, session: Session) -> None:
         self._write_progress(session)
         is_over = session.error or (session.overflow and session.overflow.is_done)
@@ -117,19 +105,27 @@ class ProcessRecorder:
             self._write_progress(session)
 
     def _write_progress(self, session: Session) -> None:
-        progress = Progress(
-            rank=session.rank,
-            recorded=session.recorded,
-            passed_over=session.passed_over,
-            repeated=session.reference.checked if session.reference else 0,
-            steps=session.steps.number,
-            findings=session.findings,
-            error=session.error,
-        )
+        progress = Progress(session.coverage, session.steps.number, session.findings, session.error)
         write_progress(self._mailbox, self._name_of(session), progress)
 
     def _name_of(self, session: Session) -> str:
         return f"{self._name}-{id(session)}"
+
+
+def call_at_exit(finish: Callable[[], object]) -> None:
+    """Also in a child of multiprocessing, which leaves by `os._exit` and so runs no exit handler."""
+    atexit.register(finish)
+    process_type: Any = BaseProcess
+    bootstrap = process_type._bootstrap
+
+    @functools.wraps(bootstrap)
+    def bootstrap_and_finish(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return bootstrap(*args, **kwargs)
+        finally:
+            finish()
+
+    process_type._bootstrap = bootstrap_and_finish
 
 
 def _is_importing_main() -> bool:

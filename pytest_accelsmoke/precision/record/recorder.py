@@ -1,17 +1,22 @@
 """The recorder as a context manager."""
 
 import os
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import TracebackType
 
 from pytest_accelsmoke.errors import InputError
+from pytest_accelsmoke.precision.compiled.check import ACTIVE, CompiledCheck
+from pytest_accelsmoke.precision.coverage import gaps, require_evidence
 from pytest_accelsmoke.precision.findings import OperationFinding
 from pytest_accelsmoke.precision.folders import prepare_dump_folder
 from pytest_accelsmoke.precision.options import DEFAULT_MAX_SIZE, Numbers, Options, Words, chosen, size, spans, words
 from pytest_accelsmoke.precision.record import ranks
-from pytest_accelsmoke.precision.record.dispatch import HOOKS, RecordingMode, current_sessions, eager_execution
-from pytest_accelsmoke.precision.record.seeding import deterministic_kernels, seed_generators
+from pytest_accelsmoke.precision.record.determinism import deterministic_kernels, seed_generators
+from pytest_accelsmoke.precision.record.dispatch import RecordingMode, current_sessions
+from pytest_accelsmoke.precision.record.eager import eager_execution
+from pytest_accelsmoke.precision.record.hooks import HOOKS, note_compiled_call
 from pytest_accelsmoke.precision.record.session import Session
 
 
@@ -46,6 +51,7 @@ class Recorder:
         steps: Numbers = (),
         step_by: str = "auto",
         seed: int | None = None,
+        compiled: bool = False,
     ) -> None:
         self.out = None if out is None else Path(out).absolute()
         self._options = Options(
@@ -66,16 +72,18 @@ class Recorder:
             steps=spans(steps),
             step_by=step_by,
             seed=seed,
+            compiled=compiled,
         )
-        self._session: Session | None = None
+        self._session: Session | CompiledCheck | None = None
         self._running: ExitStack | None = None
-        # A forked child, such as a worker of the data loader, inherits the dispatch mode.
-        self._process = os.getpid()
 
     @property
     def findings(self) -> list[OperationFinding]:
         """The most important first."""
-        return self._session.findings if self._session else []
+        if self._session is None:
+            return []
+        found = [*self._session.findings, *gaps([self._session.coverage], self._options)]
+        return sorted(found, key=lambda finding: finding.order)
 
     @property
     def failures(self) -> list[OperationFinding]:
@@ -84,23 +92,16 @@ class Recorder:
     @property
     def operations(self) -> int:
         """How many have been recorded."""
-        return self._session.recorded if self._session else 0
+        return self._session.coverage.recorded if self._session else 0
 
     def start(self) -> "Recorder":
         """After a `stop`, it goes on with the same dump and step."""
         if self._running is not None:
             return self
         session = self._session = self._session or self._new_session()
-        self._process = os.getpid()
         with ExitStack() as running:
-            running.callback(session.pause)
-            if self._options.seed is not None:
-                running.enter_context(deterministic_kernels())
-            running.enter_context(eager_execution())
-            HOOKS.acquire()
-            running.callback(HOOKS.release)
             running.enter_context(
-                RecordingMode(HOOKS.modules, lambda: session if os.getpid() == self._process else None)
+                session.in_force() if isinstance(session, CompiledCheck) else self._recording(session)
             )
             self._running = running.pop_all()
         return self
@@ -116,13 +117,15 @@ class Recorder:
         self._session.steps.by_hand()
 
     def require_operations(self) -> None:
-        """Raises InputError if this rank and a step so far were chosen, and yet nothing was recorded."""
+        """Raise InputError if this rank and a step so far were chosen, and yet too little was looked at to pass."""
         session, options = self._session, self._options
-        if self.operations or (session and not chosen(session.rank or 0, options.ranks)):
+        if session is None:
+            raise InputError("no operation was recorded: the recorder was never started")
+        if not chosen(session.coverage.rank, options.ranks):
             return
-        if session and options.steps and session.steps.number <= min(low for low, _ in options.steps):
-            return
-        raise InputError("no operation was recorded: none ran, or the scope matches none")
+        is_early = options.steps and session.steps.number <= min(low for low, _ in options.steps)
+        if not is_early:
+            require_evidence([session.coverage], options, session.findings)
 
     def __enter__(self) -> "Recorder":
         return self.start()
@@ -132,17 +135,35 @@ class Recorder:
         if kind is None:
             self.require_operations()
 
-    def _new_session(self) -> Session:
+    @contextmanager
+    def _recording(self, session: Session) -> Iterator[None]:
+        # A forked child, such as a worker of the data loader, inherits the dispatch mode.
+        process = os.getpid()
+        seeded = self._options.seed is not None
+        with ExitStack() as running:
+            if seeded:
+                running.enter_context(deterministic_kernels())
+            running.callback(session.pause)
+            switch_compiler_off = running.enter_context(eager_execution(note_compiled_call))
+            switch_compiler_off()
+            HOOKS.acquire()
+            running.callback(HOOKS.release)
+            with RecordingMode(HOOKS.modules, lambda: session if os.getpid() == process else None, seeded=seeded):
+                yield
+
+    def _new_session(self) -> Session | CompiledCheck:
         answers = (find() for find in (ranks.xla_thread_rank, ranks.group_rank, ranks.launcher_rank))
         rank = next((answer for answer in answers if answer is not None), None)
         if self.out is not None:
             prepare_dump_folder(self.out, rank)
         if self._options.seed is not None:
             seed_generators(self._options.seed)
+        if self._options.compiled:
+            return CompiledCheck(self._options)
         return Session(self._options, rank or 0, rank_is_final=ranks.xla_thread_rank() is not None)
 
 
 def step() -> None:
     """Ends a step by hand in whatever records this thread. Without a recorder it does nothing."""
-    for session in current_sessions():
-        session.steps.by_hand()
+    for steps in [session.steps for session in current_sessions()] + [check.steps for check in ACTIVE]:
+        steps.by_hand()

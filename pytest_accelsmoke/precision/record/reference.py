@@ -4,6 +4,7 @@ from collections import Counter
 
 from pytest_accelsmoke.operations.reference import first_mismatch, has_one_answer
 from pytest_accelsmoke.operations.replay import CannotReplay, Replay
+from pytest_accelsmoke.precision.coverage import Coverage
 from pytest_accelsmoke.precision.findings import OperationFinding, finding_at, remark
 from pytest_accelsmoke.precision.record.calls import RecordedCall
 from pytest_accelsmoke.precision.record.scaling import LossScaling
@@ -13,12 +14,12 @@ MAX_FINDINGS = 100
 
 
 class ReferenceCheck:
-    def __init__(self, scaling: LossScaling) -> None:
+    def __init__(self, scaling: LossScaling, coverage: Coverage) -> None:
+        self._coverage = coverage
         self._scaling = scaling
         # One for each operation and line, however many steps repeat it.
         self._found: dict[object, OperationFinding] = {}
         self._unchecked: Counter[str] = Counter()
-        self.checked = 0
 
     @property
     def findings(self) -> list[OperationFinding]:
@@ -33,7 +34,7 @@ class ReferenceCheck:
     @property
     def revision(self) -> int:
         """Grows when `findings` has something new."""
-        return len(self._found) + len(self._unchecked) + bool(self.checked)
+        return len(self._found) + len(self._unchecked) + bool(self._coverage.repeated)
 
     def prepare(self, call: RecordedCall) -> Replay | None:
         operator = call.operator
@@ -54,7 +55,7 @@ class ReferenceCheck:
         except CannotReplay:
             self._unchecked[call.operator.family] += 1
             return
-        self.checked += 1
+        self._coverage.repeated += 1
         key = call.operator.name, call.place.phase, call.place.site
         if mismatch is None or key in self._found or len(self._found) >= MAX_FINDINGS:
             return

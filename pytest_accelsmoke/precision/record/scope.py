@@ -32,8 +32,12 @@ def names_line(pattern: str, site: Site) -> bool:
 
 
 class Scope:
-    def __init__(self, options: Options) -> None:
+    """Adds to `matched` each name of the options that an operation turns out to have."""
+
+    def __init__(self, options: Options, matched: list[str]) -> None:
         self._options = options
+        self._matched = matched
+        self._unmatched = set(options.names)
         self._range = _Range(options.first, options.last) if options.first or options.last else None
 
     def selects(self, operator: Operator, phase: str, site: Site, step: int) -> bool:
@@ -42,6 +46,9 @@ class Scope:
         def is_named(pattern: str) -> bool:
             return names_module(pattern, site.module) or names_operation(pattern, operator.name)
 
+        for name in list(filter(is_named, self._unmatched)):
+            self._unmatched.discard(name)
+            self._matched.append(name)
         return (
             chosen(step, options.steps)
             and (self._range is None or self._range.contains(is_named, phase, site, step))

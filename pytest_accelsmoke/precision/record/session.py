@@ -1,15 +1,21 @@
 """All that is recorded and watched for one rank."""
 
-import itertools
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
+
 from pytest_accelsmoke.errors import InputError
-from pytest_accelsmoke.precision.findings import OperationFinding, Place, Site, remark
+from pytest_accelsmoke.operations.names import PRODUCT_KINDS
+from pytest_accelsmoke.operations.tensors import is_inexact
+from pytest_accelsmoke.precision.coverage import Coverage
+from pytest_accelsmoke.precision.findings import OperationFinding, Place, Site, compile_off, finding_at, remark
 from pytest_accelsmoke.precision.options import Options, chosen
 from pytest_accelsmoke.precision.record import ranks, scaling
 from pytest_accelsmoke.precision.record.calls import RecordedCall
+from pytest_accelsmoke.precision.record.determinism import run_despite_refusal, setting_taken_back
 from pytest_accelsmoke.precision.record.extremes import Holds
 from pytest_accelsmoke.precision.record.overflow import OverflowWatch
 from pytest_accelsmoke.precision.record.reference import ReferenceCheck
@@ -19,6 +25,9 @@ from pytest_accelsmoke.precision.record.steps import StepCounter
 from pytest_accelsmoke.precision.record.storages import Storages
 from pytest_accelsmoke.precision.record.writer import DumpWriter
 from pytest_accelsmoke.text import size_text
+
+# These make or move values and compute none, unless they cast.
+_SET_UP_KINDS = ("creation", "random", "copy", "collective")
 
 
 class Session:
@@ -39,15 +48,15 @@ class Session:
         self.rank = rank
         self.steps = StepCounter(options.step_by)
         self.storages = Storages()
-        # Operations in scope, and those outside it.
-        self.recorded = self.passed_over = 0
+        self.coverage = Coverage(rank or 0)
         # Why the dump could not be written.
         self.error: str | None = None
         self._rank_is_final = rank_is_final
         self._on_news = on_news
-        self._scope = Scope(options) if options.narrowed else None
+        self._scope = Scope(options, self.coverage.matched) if options.narrowed else None
         self._scaling = scaling.LossScaling()
-        self._numbers = itertools.count()
+        # What the run could not do as asked, by a key that keeps each from being said twice.
+        self._warnings: dict[object, OperationFinding] = {}
         self._step = 0
         self._last_news: object = None
         self._group: object = None
@@ -56,11 +65,12 @@ class Session:
         if options.overflow:
             self.overflow = OverflowWatch(options.overflow, self.storages, self._scaling, narrowed=options.narrowed)
         if options.reference:
-            self.reference = ReferenceCheck(self._scaling)
+            self.reference = ReferenceCheck(self._scaling, self.coverage)
 
     @property
     def findings(self) -> list[OperationFinding]:
         found = [finding for watch in (self.overflow, self.reference) if watch for finding in watch.findings]
+        found += self._warnings.values()
         if self._writer and self._writer.capped:
             message = f"size cap reached: after {size_text(self.options.max_size)} of tensors, only summaries were kept"
             found.append(remark("size-cap", "warn", message, "Raise --max-size, or narrow the scope."))
@@ -73,12 +83,18 @@ class Session:
             self._begin_step()
         self._scaling.notice(call)
         self.storages.note_reads(call)
-        if self._selects(call, phase, site):
+        if self.steps.awaits_work or not self.coverage.model_ran_in_chosen_steps:
+            self._note_work(call, phase, site)
+        selected = self._selects(call, phase, site)
+        if self.options.seed is not None:
+            on_refusal = functools.partial(self._note_refusal, call, phase, site) if selected else lambda: None
+            execute = functools.partial(run_despite_refusal, execute, on_refusal)
+        if selected:
             self._observe(call, phase, site, execute)
         else:
             call.finish(execute())
             self.storages.note_writes(call, None)
-            self.passed_over += not call.operator.allocates
+            self.coverage.passed_over += not call.operator.allocates
         if call.operator.family == scaling.UPDATE:
             self.steps.scaler_updated()
         self._tell_news()
@@ -88,8 +104,58 @@ class Session:
         """Ends the dump properly. A further operation continues it."""
         self.storages.forget_all()
         self._group = None
+        self._check_determinism()
         if self._writer and not self.error:
             self._writer.pause()
+
+    def before_update(self, optimizer: Any) -> None:
+        if self.overflow and self.steps.optimizer is None:
+            self.overflow.underflow.before_update(optimizer)
+        self.steps.optimizer_started(optimizer)
+
+    def note_compile_off(self) -> None:
+        if "compile" not in self._warnings and chosen(self.rank or 0, self.options.ranks):
+            self._warnings["compile"] = compile_off()
+            if self.options.out:
+                try:
+                    self._dump(self.options.out).note_compile_off()
+                except OSError as error:
+                    self._give_up(error)
+            self._tell_news()
+
+    def note_unwatched(self, what: str) -> None:
+        if what not in self._warnings:
+            self._warnings[what] = remark("not-watched", "warn", f"not watched: the operations inside {what}")
+            self._tell_news()
+
+    def _note_work(self, call: RecordedCall, phase: str, site: Site) -> None:
+        kind = call.operator.kind
+        in_model = bool(site.module) or phase != "forward" or kind in PRODUCT_KINDS
+        if self.steps.awaits_work and kind not in _SET_UP_KINDS and not call.operator.allocates:
+            self.steps.note_work(in_model=bool(site.module) or phase != "forward")
+        if in_model:
+            self.coverage.model_ran = True
+            self.coverage.model_ran_in_chosen_steps |= chosen(self._step, self.options.steps)
+
+    def _note_values(self, call: RecordedCall) -> None:
+        if any(is_inexact(tensor) and tensor.numel() and not tensor.is_meta for tensor in call.outputs):
+            operator = call.operator
+            initialises = call.written and not torch.is_grad_enabled()
+            self.coverage.saw_floats = True
+            self.coverage.computed = not initialises and (operator.kind not in _SET_UP_KINDS or operator.family == "to")
+
+    def _note_refusal(self, call: RecordedCall, phase: str, site: Site) -> None:
+        place = Place(call.operator.name, phase, site, self._step, self.rank or 0, self.coverage.recorded, call.device)
+        seen = "torch has no deterministic kernel for it on this device, so two runs may differ from here on"
+        fix = "Run this operation on the host or replace it, if the runs must agree bit for bit."
+        finding = finding_at(place, "not-deterministic", "not deterministic", seen, fix, severity="warn")
+        self._warnings.setdefault((place.op, site.source, site.within), finding)
+
+    def _check_determinism(self) -> None:
+        if self.options.seed is not None and (setting := setting_taken_back()):
+            message = f"not deterministic: the script undid --seed's request for deterministic kernels with {setting}"
+            fix = "Leave that setting out of the runs that are to be compared."
+            self._warnings.setdefault(setting, remark("not-deterministic", "warn", message, fix))
 
     def _selects(self, call: RecordedCall, phase: str, site: Site) -> bool:
         if call.operator.allocates or not chosen(self.rank or 0, self.options.ranks):
@@ -108,9 +174,11 @@ class Session:
 
         call.finish(execute())
 
-        number = next(self._numbers)
+        number = self.coverage.recorded
         call.place = Place(call.operator.name, phase, site, self._step, self.rank or 0, number, call.device)
-        self.recorded += 1
+        self.coverage.recorded += 1
+        if not self.coverage.computed:
+            self._note_values(call)
         self.storages.note_writes(call, number)
         if self._writer:
             try:
@@ -135,7 +203,10 @@ class Session:
 
     def _tell_news(self) -> None:
         news = (
-            self.recorded > 0,
+            self.coverage.recorded > 0,
+            self.coverage.saw_floats,
+            self.coverage.model_ran_in_chosen_steps,
+            len(self._warnings),
             self._step,
             self._scaling.losses,
             self._writer and self._writer.capped,
@@ -152,7 +223,8 @@ class Session:
         self._on_news(self)
 
     def _begin_step(self) -> None:
-        self._step = self.steps.number
+        self._step = self.coverage.last_step = self.steps.number
+        self._check_determinism()
         self.storages.forget_summaries()
         if self.overflow:
             self.overflow.end_step()
@@ -167,12 +239,12 @@ class Session:
         self._group = ranks.world_group()
         if rank == self.rank:
             return
-        self.rank = rank
+        self.rank = self.coverage.rank = rank
         if self._writer and chosen(rank, self.options.ranks):
             self._writer.rename(self._folder_name())
         elif self._writer:
             self._writer.discard()
-            self._writer, self.recorded = None, 0
+            self._writer, self.coverage.recorded = None, 0
 
     def _folder_name(self) -> str:
         return f"process{ranks.process_number()}" if self.rank is None else f"rank{self.rank}"

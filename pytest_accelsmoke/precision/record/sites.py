@@ -89,6 +89,14 @@ def _lines(frame: FrameType | None, *, stop_at_engine: bool = False) -> tuple[st
     return library, ""
 
 
+def _modules_on_stack() -> Iterator[Module]:
+    """Yield the modules whose methods are running, innermost first."""
+    for frame in frames(sys._getframe(1)):
+        owner = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
+        if isinstance(owner, Module):
+            yield owner
+
+
 class _Running(threading.local):
     """The modules whose `forward` this thread is in, outermost first."""
 
@@ -113,6 +121,13 @@ class ModulePaths:
             self._name(module)
         self._running.modules.append((module, self._paths[module]))
 
+    def of_caller(self) -> str:
+        """Return the path of the innermost module on the call stack, for code that runs without the hooks."""
+        module = next(_modules_on_stack(), None)
+        if module is not None and module not in self._paths:
+            self._name(module)
+        return "" if module is None else self._paths[module]
+
     def leave(self, module: Module, _args: Any, _result: Any) -> None:
         running = self._running.modules
         if running and running[-1][0] is module:
@@ -121,11 +136,8 @@ class ModulePaths:
     def _name(self, module: Module) -> None:
         if not self.current:
             # After `model.forward(x)` or `model.generate(x)`, a child is the first that is seen.
-            for caller in reversed(list(frames(sys._getframe(2)))):
-                owner = caller.f_locals.get("self") if caller.f_code.co_varnames[:1] == ("self",) else None
-                if isinstance(owner, Module) and any(child is module for child in owner.modules()):
-                    module = owner
-                    break
+            owners = reversed(list(_modules_on_stack()))
+            module = next((owner for owner in owners if any(child is module for child in owner.modules())), module)
         inner = module
         while isinstance(inner, _PARALLEL_WRAPPERS) or "_orig_mod" in inner._modules:
             inner = next(inner.children())

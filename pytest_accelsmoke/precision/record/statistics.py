@@ -19,6 +19,10 @@ from pytest_accelsmoke.operations.tensors import is_inexact, is_plain, on_host
 from pytest_accelsmoke.precision.dump import Summary
 
 FP16_MAX = 65504.0
+# A gradient has underflowed when this share of its absolute sum was flushed to zero.
+FLUSHED_SHARE = 0.25
+# float16 flushes what is under 2^-25, so a result with a larger mean size than this cannot have lost that share.
+_SAFE_MEAN_SIZE = 2.0**-25 * (1 - FLUSHED_SHARE) / FLUSHED_SHARE
 # A piece stays in the core's cache for all four statistics, and is short enough to be summed in float32.
 _PIECE = 1 << 17
 _DEVICE_PIECE = 1 << 26
@@ -36,19 +40,31 @@ def summarise(tensors: Sequence[Tensor]) -> list[Summary | None]:
     return [None if flat is None else _summary(flat, row) for flat, row in zip(flats, rows, strict=True)]
 
 
-def look_ordinary(tensors: Sequence[Tensor]) -> bool:
-    """A fast test that no element is NaN, infinite or at the limit of fp16. False asks for a closer look."""
-    rows, limits = [], []
+def look_ordinary(tensors: Sequence[Tensor], *, gradients: bool = False) -> bool:
+    """Test quickly that no element is NaN, infinite or at the limit of fp16. False asks for a closer look.
+
+    With `gradients`, an fp16 tensor must also be too large to have underflowed.
+    """
+    rows, halves = [], []
     for tensor in tensors:
         if tensor.dtype in _SUMMABLE and tensor.is_cpu and is_plain(tensor):
             if not math.isfinite(tensor.sum().item()):
                 return False
         elif is_inexact(tensor) and (flat := _flat(tensor)) is not None:
-            is_half = flat.dtype is torch.float16
-            summable = flat if is_half or flat.dtype in _SUMMABLE else flat.float()
-            rows.append([flat.amin(), flat.amax()] if is_half else [summable.sum()])
-            limits.append(FP16_MAX if is_half else math.inf)
-    return not rows or all(abs(value) < limit for row, limit in zip(_fetch(rows), limits, strict=True) for value in row)
+            if flat.dtype is torch.float16:
+                size = [torch.linalg.vector_norm(flat, 1, dtype=torch.float32)] if gradients else []
+                rows.append([flat.amin(), flat.amax(), *size])
+            else:
+                rows.append([(flat if flat.dtype in _SUMMABLE else flat.float()).sum()])
+            halves.append(flat.numel() if flat.dtype is torch.float16 else 0)
+    return not rows or all(map(_is_ordinary, _fetch(rows), halves))
+
+
+def _is_ordinary(row: list[float], half_elements: int) -> bool:
+    if not half_elements:
+        return math.isfinite(row[0])
+    low, high, *size = row
+    return low > -FP16_MAX and high < FP16_MAX and (not size or size[0] > _SAFE_MEAN_SIZE * half_elements)
 
 
 def _flat(tensor: Tensor) -> Tensor | None:

@@ -1,6 +1,11 @@
 """Counting training steps, from 0."""
 
+import inspect
+import sys
+from types import CodeType, FrameType
 from typing import Any
+
+from pytest_accelsmoke.precision.record.sites import frames
 
 
 class StepCounter:
@@ -11,7 +16,11 @@ class StepCounter:
         # The outermost optimizer that is in its `step`; ZeRO and others wrap one in another.
         self.optimizer: Any = None
         self._source = source
+        # With the loader as the source: no batch has been worked on in this step yet.
+        self.awaits_work = source == "loader"
+        # Batches that were fetched and not yet worked on, and the wrappers that fetched the latest.
         self._batches = 0
+        self._loader_code: set[CodeType] = set()
         self._stepped_since_scaler_update = False
 
     def by_hand(self) -> None:
@@ -21,10 +30,29 @@ class StepCounter:
         if self._source == "auto":
             self._source = "manual"
 
-    def batch_loaded(self) -> None:
-        if self._source == "loader" and self._batches:
+    def batch_loaded(self, caller: FrameType) -> None:
+        """End the step if it has worked on a batch. Wrappers such as accelerate's fetch one batch ahead."""
+        if self._source == "loader":
+            self._batches += 1
+            self._loader_code = {frame.f_code for frame in frames(caller) if _is_iterator(frame.f_code)}
+            self._next_batch()
+
+    def loader_ended(self) -> None:
+        if self._batches:
+            self._next_batch()
+
+    def note_work(self, *, in_model: bool) -> None:
+        """Take an operation that computes. What a loader's wrapper does to a batch is no work on it."""
+        if not self._batches:
+            return
+        if in_model or not any(frame.f_code in self._loader_code for frame in frames(sys._getframe())):
+            self.awaits_work = False
+            self._batches -= 1
+
+    def _next_batch(self) -> None:
+        if not self.awaits_work:
             self.number += 1
-        self._batches += 1
+            self.awaits_work = True
 
     def optimizer_started(self, optimizer: Any) -> None:
         if self.optimizer is None:
@@ -45,3 +73,7 @@ class StepCounter:
     def _end_of_update(self) -> None:
         if self._source in ("auto", "optimizer"):
             self.number += 1
+
+
+def _is_iterator(code: CodeType) -> bool:
+    return bool(code.co_flags & inspect.CO_GENERATOR) or code.co_name in ("__next__", "__iter__", "next")

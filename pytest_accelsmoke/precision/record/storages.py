@@ -34,14 +34,12 @@ class Block:
     volatile: bool = False
     summaries: dict[Hashable, Summary | None] = field(default_factory=dict)
     files: dict[Hashable, str | None] = field(default_factory=dict)
-    # For the overflow watch: all of it was found finite, or where its NaNs and infinities come from.
-    ordinary: bool = False
+    # For the overflow watch: where its NaNs and infinities come from.
     origin: Any = None
 
     def forget_values(self) -> None:
         self.summaries.clear()
         self.files.clear()
-        self.ordinary = False
 
 
 class _Reference(StorageWeakRef):
@@ -70,6 +68,18 @@ class Storages:
     def __init__(self) -> None:
         self._keys = _StorageKeys()
         self._blocks: WeakKeyDictionary[Any, Block] = WeakKeyDictionary()
+        # The addresses of storages in which every element was found finite. A write takes its address out.
+        self.ordinary: set[int] = set()
+
+    def is_ordinary(self, tensor: Tensor) -> bool:
+        return not self.block(tensor).volatile and tensor.untyped_storage().data_ptr() in self.ordinary
+
+    def mark_ordinary(self, tensor: Tensor) -> None:
+        if fills_storage(tensor):
+            block = self.block(tensor)
+            block.origin = None
+            if not block.volatile:
+                self.ordinary.add(tensor.untyped_storage().data_ptr())
 
     def block(self, tensor: Tensor) -> Block:
         try:
@@ -110,6 +120,8 @@ class Storages:
         for tensor in call.outputs:
             block = self.block(tensor)
             block.forget_values()
+            if self.ordinary and is_plain(tensor):
+                self.ordinary.discard(tensor.untyped_storage().data_ptr())
             block.producer = index
             block.volatile |= operator.kind == "collective"
             if garbage or (block.uninitialised and fills_storage(tensor)):
@@ -119,6 +131,7 @@ class Storages:
 
     def forget_all(self) -> None:
         self._blocks.clear()
+        self.ordinary.clear()
 
     def forget_summaries(self) -> None:
         """Bounds the harm of a write that went unseen, such as that of a Triton kernel."""

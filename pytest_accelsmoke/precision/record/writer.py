@@ -43,6 +43,9 @@ class DumpWriter:
         self._file.close()
         shutil.rmtree(self.folder)
 
+    def note_compile_off(self) -> None:
+        self._write('{"event":"compile-off"}')
+
     def pause(self) -> None:
         self._write('{"event":"end"}')
         self._file.close()

@@ -41,10 +41,17 @@ class _TorchFinder:
         if importlib.util.find_spec("pytest_accelsmoke") is None:
             sys.path.append(str(_HERE.parents[2]))
         from pytest_accelsmoke.precision.options import Options
-        from pytest_accelsmoke.precision.record.process import ProcessRecorder
 
         settings = json.loads(self._settings)
-        ProcessRecorder(Options(**settings["options"]), Path(settings["mailbox"])).start()
+        options, mailbox = Options(**settings["options"]), Path(settings["mailbox"])
+        if options.compiled:
+            from pytest_accelsmoke.precision.compiled.process import check_process
+
+            check_process(options, mailbox)
+        else:
+            from pytest_accelsmoke.precision.record.process import ProcessRecorder
+
+            ProcessRecorder(options, mailbox).start()
 
 
 def _run_the_shadowed_module() -> None:

@@ -1,0 +1,1 @@
+"""Compares what torch.compile compiled with the same graph run eagerly."""
