@@ -7,7 +7,7 @@ from typing import Any
 
 from pytest_accelsmoke.checkpoints import models
 from pytest_accelsmoke.checkpoints.causes import KeyGap, find_causes, is_adapter, prefix_finding
-from pytest_accelsmoke.checkpoints.companions import CONFIG, find_companions
+from pytest_accelsmoke.checkpoints.config_files import CONFIG, find_config_files
 from pytest_accelsmoke.checkpoints.findings import any_failure, finding
 from pytest_accelsmoke.checkpoints.keys import (
     Alignment,
@@ -61,7 +61,7 @@ def fit(path: Path, factory: str | None = None, config: Path | None = None, tag:
 
 def _config_path(given: Path | None, checkpoint: Checkpoint) -> Path | None:
     if given is None:
-        return find_companions(checkpoint).get(CONFIG)
+        return find_config_files(checkpoint).get(CONFIG)
     path = given / CONFIG if given.is_dir() else given
     if not path.is_file():
         raise InputError(f"--config: there is no file {path}")

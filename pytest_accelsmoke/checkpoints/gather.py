@@ -13,11 +13,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pytest_accelsmoke.checkpoints.findings import CheckpointFinding, any_failure, finding
+from pytest_accelsmoke.checkpoints.inventory import RemoteFile, list_on_hosts, take_inventory
 from pytest_accelsmoke.checkpoints.keys import listed
 from pytest_accelsmoke.checkpoints.output_folder import check_room
 from pytest_accelsmoke.checkpoints.progress import Progress
 from pytest_accelsmoke.checkpoints.report import Report
-from pytest_accelsmoke.checkpoints.survey import RemoteFile, list_on_hosts, survey
 from pytest_accelsmoke.errors import InputError
 from pytest_accelsmoke.fleet.hosts import parse_hosts
 from pytest_accelsmoke.fleet.ssh import CONNECT_TIMEOUT
@@ -51,7 +51,7 @@ def with_gathered(
     names = [host.name for host in parse_hosts(options.hosts)]
     if shutil.which("rsync") is None:
         raise InputError("--hosts needs the `rsync` command, here and on each host")
-    found = survey(
+    found = take_inventory(
         list_on_hosts(names, path.absolute(), options.ssh_options),
         options.tag,
         options.shards_per_host,

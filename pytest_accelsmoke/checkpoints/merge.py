@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_accelsmoke.checkpoints.companions import CONFIG, find_companions, read_config, untied
+from pytest_accelsmoke.checkpoints.config_files import CONFIG, find_config_files, read_config, untied
 from pytest_accelsmoke.checkpoints.findings import any_failure, finding
 from pytest_accelsmoke.checkpoints.keys import fold, listed, without_prefix
 from pytest_accelsmoke.checkpoints.locate import open_checkpoint
@@ -16,7 +16,7 @@ from pytest_accelsmoke.checkpoints.output_folder import check_destination, check
 from pytest_accelsmoke.checkpoints.report import Report, facts
 from pytest_accelsmoke.checkpoints.scan import scan
 from pytest_accelsmoke.checkpoints.shard_writer import INDEX, ShardWriter, plan_shards
-from pytest_accelsmoke.checkpoints.sweep import Piece
+from pytest_accelsmoke.checkpoints.streaming import Piece
 from pytest_accelsmoke.checkpoints.tensors import Checkpoint, Tensor
 from pytest_accelsmoke.checkpoints.values import CASTABLE, all_finite, cast, to_numbers
 from pytest_accelsmoke.dtypes import DTYPES
@@ -66,7 +66,7 @@ def merge(source: Path, out: Path, options: MergeOptions, tag: str | None = None
 
 def _write(checkpoint: Checkpoint, out: Path, options: MergeOptions) -> dict[str, Any]:
     """What was written; nothing if a fault was found on the way."""
-    companions = find_companions(checkpoint)
+    companions = find_config_files(checkpoint)
     config = read_config(companions[CONFIG]) if CONFIG in companions else {}
     new_config = untied(config) if options.untie and config else None
     plan = _plan(checkpoint, options, config)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_accelsmoke.checkpoints.causes import KeyGap
-from pytest_accelsmoke.checkpoints.companions import read_config
+from pytest_accelsmoke.checkpoints.config_files import read_config
 from pytest_accelsmoke.checkpoints.tensors import Shape, Tensor
 from pytest_accelsmoke.errors import InputError
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from pytest_accelsmoke.checkpoints.findings import CheckpointFinding, finding
 from pytest_accelsmoke.checkpoints.keys import fold, listed
-from pytest_accelsmoke.checkpoints.sweep import Piece, Receiver, Sweep
+from pytest_accelsmoke.checkpoints.streaming import Piece, Receiver, StreamReader
 from pytest_accelsmoke.checkpoints.tensors import Checkpoint
 from pytest_accelsmoke.checkpoints.values import CASTABLE, all_finite, cast, read_bits, to_numbers
 from pytest_accelsmoke.results import Finding
@@ -27,19 +27,19 @@ def scan(
         if receiver:
             receiver(piece)
 
-    sweep = Sweep([] if weights_only else checkpoint.storages)
+    reader = StreamReader([] if weights_only else checkpoint.storages)
     ties = checkpoint.ties()
     for name, tensor in checkpoint.weights.items():
         if name not in ties:
-            sweep.watch(name, tensor, receive_weight)
+            reader.watch(name, tensor, receive_weight)
         if tensor.dtype.non_finite is None and tensor.dtype.name.startswith(("float", "complex")):
             checkpoint.could_not_check(f"NaN in {tensor.dtype.name} tensors: that dtype is not decoded")
     if weights_only:
         checkpoint.could_not_check("optimizer state, and shards of another run: left out by --weights-only")
     else:
         for name, tensor in checkpoint.moments:
-            sweep.watch(name, tensor, judge.finite)
-    damage = sweep.run(activity)
+            reader.watch(name, tensor, judge.finite)
+    damage = reader.run(activity)
     # Changed bytes explain whatever else looks wrong in their file.
     damaged = {Path(found.file) for found in damage if isinstance(found, CheckpointFinding) and found.file}
     return damage + judge.findings(damaged)

@@ -53,5 +53,5 @@ def run(capsys):
 @pytest.fixture
 def small_chunks(monkeypatch):
     """Tiny tensors then cross the borders between reads, as large ones do."""
-    monkeypatch.setattr("pytest_accelsmoke.checkpoints.sweep.CHUNK_BYTES", 256)
+    monkeypatch.setattr("pytest_accelsmoke.checkpoints.streaming.CHUNK_BYTES", 256)
     monkeypatch.setattr("pytest_accelsmoke.checkpoints.diff.CHUNK_ELEMENTS", 50)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from pytest_accelsmoke.checkpoints.companions import is_companion
+from pytest_accelsmoke.checkpoints.config_files import is_config_file
 from pytest_accelsmoke.checkpoints.findings import finding
 from pytest_accelsmoke.checkpoints.formats.deepspeed_names import is_deepspeed_name, name_of, role_of
 from pytest_accelsmoke.checkpoints.formats.distributed import METADATA
@@ -46,7 +46,7 @@ class HostView:
     # What belongs to the chosen tag, by file name.
     files: dict[str, RemoteFile] = field(default_factory=dict)
     missing: list[int] = field(default_factory=list)
-    oddity: str | None = None
+    problem: str | None = None
 
     @property
     def ranks(self) -> list[int]:
@@ -54,7 +54,7 @@ class HostView:
 
 
 @dataclass
-class Survey:
+class Inventory:
     tag: str
     hosts: list[HostView]
     findings: list[Finding]
@@ -66,7 +66,7 @@ class Survey:
                 "yes" if host.reachable else "no",
                 number_ranges(host.ranks) or "-",
                 number_ranges(host.missing) or "-",
-                host.oddity or "",
+                host.problem or "",
             )
             for host in self.hosts
         ]
@@ -74,13 +74,13 @@ class Survey:
 
     def records(self) -> list[dict[str, Any]]:
         return [
-            {"host": h.name, "reachable": h.reachable, "ranks": h.ranks, "missing": h.missing, "problem": h.oddity}
+            {"host": h.name, "reachable": h.reachable, "ranks": h.ranks, "missing": h.missing, "problem": h.problem}
             for h in self.hosts
         ]
 
     def sources(self) -> dict[str, RemoteFile]:
         """Where to take each file from. Rank 0's host goes first: only its model file records the ties."""
-        order = sorted(self.hosts, key=lambda host: (0 not in host.ranks, host.oddity is not None))
+        order = sorted(self.hosts, key=lambda host: (0 not in host.ranks, host.problem is not None))
         chosen: dict[str, RemoteFile] = {}
         for host in order:
             for name, file in host.files.items():
@@ -99,30 +99,30 @@ def list_on_hosts(hosts: Sequence[str], path: Path, ssh_options: Sequence[str]) 
     return [replies[host] for host in hosts]
 
 
-def survey(replies: list[Reply], tag: str | None, shards_per_host: int | None, lenient: bool) -> Survey:
+def take_inventory(replies: list[Reply], tag: str | None, shards_per_host: int | None, lenient: bool) -> Inventory:
     hosts = [_view(reply) for reply in replies]
     inside = _choose_folder(hosts, tag)
     for host in hosts:
         _select_files(host, inside, follows_latest=tag is None)
     _judge_ranks(hosts, shards_per_host)
     findings: list[Finding] = [
-        finding("odd-host", f"{host.name} {host.oddity}", severity="note", fix="")
+        finding("odd-host", f"{host.name} {host.problem}", severity="note", fix="")
         if lenient
-        else finding("odd-host", f"{host.name} {host.oddity}")
+        else finding("odd-host", f"{host.name} {host.problem}")
         for host in hosts
-        if host.oddity
+        if host.problem
     ]
     findings += _gaps(hosts)
     if ".." in inside.parts:
         raise InputError(f"the tag {inside} leads out of PATH")
     own_name = next((PurePosixPath(host.folder).name for host in hosts if host.folder), "")
-    return Survey(inside.name or own_name or "checkpoint", hosts, findings)
+    return Inventory(inside.name or own_name or "checkpoint", hosts, findings)
 
 
 def _view(reply: Reply) -> HostView:
     host = HostView(reply.host, reachable=reply.status is not None and not reply.unreachable)
     if reply.status != 0:
-        host.oddity = f"{'cannot list the folder' if host.reachable else 'is unreachable'} ({reply.reason})"
+        host.problem = f"{'cannot list the folder' if host.reachable else 'is unreachable'} ({reply.reason})"
         return host
     for line in reply.stdout.splitlines():
         if match := re.fullmatch(r"@file (\d+) (.+)", line):
@@ -164,10 +164,10 @@ def _select_files(host: HostView, inside: PurePosixPath, follows_latest: bool) -
     above = inside.parent if inside.name else PurePosixPath("..")
     for folder in (above, inside):
         for path, size in host.listing.items():
-            if path.parent == folder and (is_companion(path.name) or (folder == inside and _is_shard(path.name))):
+            if path.parent == folder and (is_config_file(path.name) or (folder == inside and _is_shard(path.name))):
                 host.files[path.name] = RemoteFile(host.name, os.path.normpath(f"{host.folder}/{path}"), size)
     if follows_latest and inside.name and host.latest not in (None, str(inside)):
-        host.oddity = f"has `latest` at {host.latest}, not {inside}"
+        host.problem = f"has `latest` at {host.latest}, not {inside}"
 
 
 def _judge_ranks(hosts: list[HostView], shards_per_host: int | None) -> None:
@@ -186,14 +186,14 @@ def _judge_ranks(hosts: list[HostView], shards_per_host: int | None) -> None:
         elif ranks:
             host.missing = [rank for rank in range(ranks[0], ranks[-1]) if rank not in held]
         short = [name for name, file in host.files.items() if _rank_of(name) is not None and file.size < largest[name]]
-        if host.oddity:
+        if host.problem:
             continue
         if shards_per_host and len(ranks) != shards_per_host:
-            host.oddity = f"holds {counted(len(ranks), 'rank')}, not {shards_per_host}"
+            host.problem = f"holds {counted(len(ranks), 'rank')}, not {shards_per_host}"
         elif not ranks and (held or not any(map(_is_shard, host.files))):
-            host.oddity = "holds no rank"
+            host.problem = "holds no rank"
         elif short:
-            host.oddity = f"has a shorter {short[0]} than another host"
+            host.problem = f"has a shorter {short[0]} than another host"
 
 
 def _gaps(hosts: list[HostView]) -> list[Finding]:

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from pytest_accelsmoke.checkpoints.findings import any_failure
-from pytest_accelsmoke.checkpoints.survey import listing_command, survey
+from pytest_accelsmoke.checkpoints.inventory import listing_command, take_inventory
 from pytest_accelsmoke.fleet.ssh import Reply
 
 DEAD = Reply("dead", 255, "", "ssh: connect to host dead port 22: No route to host\n", 0)
@@ -29,14 +29,16 @@ def host(tmp_path):
 
 @pytest.mark.parametrize("inside", ["", "step3"])
 def test_shared_files_come_from_the_host_of_rank_0(host, inside):
-    found = survey([host("b", [2, 3], inside=inside), host("a", [0, 1], "step3\r\n", inside)], None, 2, lenient=False)
+    found = take_inventory(
+        [host("b", [2, 3], inside=inside), host("a", [0, 1], "step3\r\n", inside)], None, 2, lenient=False
+    )
     assert (found.tag, found.findings) == ("step3", [])
     sources = {name: file.host for name, file in found.sources().items()}
     assert (len(sources), sources["config.json"], sources["mp_rank_00_model_states.pt"]) == (6, "a", "a")
 
 
 def test_the_table_names_held_and_missing_ranks(host):
-    found = survey([host("a", [0, 1, 2]), DEAD, host("c", [6, 8])], None, 3, lenient=True)
+    found = take_inventory([host("a", [0, 1, 2]), DEAD, host("c", [6, 8])], None, 3, lenient=True)
     assert [row[:4] for row in found.table()[1:]] == [
         ("a", "yes", "0-2", "-"),
         ("dead", "no", "-", "3-5"),
@@ -58,6 +60,6 @@ def test_the_table_names_held_and_missing_ranks(host):
 def test_an_odd_host_stops_a_strict_gather_only(host, odd, words):
     replies = [host("a", [0, 1], "step3"), odd(host)]
     for lenient, severity in ((False, "fail"), (True, "note")):
-        (found,) = survey(replies, None, None, lenient).findings
+        (found,) = take_inventory(replies, None, None, lenient).findings
         assert (found.code, found.severity) == ("odd-host", severity)
         assert words in found.message

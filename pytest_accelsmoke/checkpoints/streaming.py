@@ -40,7 +40,7 @@ class Piece(NamedTuple):
 Receiver = Callable[[Piece], None]
 
 
-class _Tap(NamedTuple):
+class _Subscription(NamedTuple):
     """A block in a storage, and who wants its values."""
 
     begin: int
@@ -52,9 +52,11 @@ class _Tap(NamedTuple):
     receiver: Receiver
 
 
-class Sweep:
+class StreamReader:
     def __init__(self, storages: Iterable[Storage]) -> None:
-        self._taps: dict[Storage, list[_Tap]] = defaultdict(list, {storage: [] for storage in storages})
+        self._subscriptions: dict[Storage, list[_Subscription]] = defaultdict(
+            list, {storage: [] for storage in storages}
+        )
         self._strided: list[tuple[str, Tensor, Receiver]] = []
         self._stopped = threading.Event()
 
@@ -64,16 +66,18 @@ class Sweep:
             self._strided.append((name, tensor, receiver))
         start = 0
         for block in tensor.blocks:
-            taps = self._taps[block.storage]
+            subscriptions = self._subscriptions[block.storage]
             if tensor.is_sequential and block.numel:
                 begin, end = block.start * block.dtype.size, (block.start + block.numel) * block.dtype.size
-                taps.append(_Tap(begin, end, block, name, tensor, start, receiver))
+                subscriptions.append(_Subscription(begin, end, block, name, tensor, start, receiver))
             start += block.numel
 
     def run(self, activity: str) -> list[Finding]:
-        total = sum(storage.size for storage in self._taps) + sum(tensor.nbytes for _, tensor, _ in self._strided)
+        total = sum(storage.size for storage in self._subscriptions) + sum(
+            tensor.nbytes for _, tensor, _ in self._strided
+        )
         # The largest first, so that no thread is left alone with one at the end.
-        storages = sorted(self._taps, key=lambda storage: -storage.size)
+        storages = sorted(self._subscriptions, key=lambda storage: -storage.size)
         jobs = [partial(self._read_storage, storage) for storage in storages]
         jobs += [partial(self._read_strided, *watched) for watched in self._strided]
         queue, findings = iter(jobs), list[Finding]()
@@ -103,8 +107,8 @@ class Sweep:
         return sorted(findings, key=lambda found: found.message)
 
     def _read_storage(self, storage: Storage, buffer: memoryview) -> Iterator[int]:
-        waiting = sorted(self._taps[storage], key=lambda tap: -tap.begin)
-        active: list[_Tap] = []
+        waiting = sorted(self._subscriptions[storage], key=lambda each: -each.begin)
+        active: list[_Subscription] = []
         crc = position = 0
         for chunk in _chunks(storage, buffer):
             if storage.crc is not None:
@@ -112,16 +116,16 @@ class Sweep:
             end = position + len(chunk)
             while waiting and waiting[-1].begin < end:
                 active.append(waiting.pop())
-            for tap in active:
-                begin, dtype = max(tap.begin, position), tap.block.dtype
-                bits = as_bits(chunk[begin - position : tap.end - position], dtype)
-                start = tap.start + (begin - tap.begin) // dtype.size
-                tap.receiver(Piece(tap.name, tap.tensor, start, bits, storage.path))
-            active = [tap for tap in active if tap.end > end]
+            for each in active:
+                begin, dtype = max(each.begin, position), each.block.dtype
+                bits = as_bits(chunk[begin - position : each.end - position], dtype)
+                start = each.start + (begin - each.begin) // dtype.size
+                each.receiver(Piece(each.name, each.tensor, start, bits, storage.path))
+            active = [each for each in active if each.end > end]
             position = end
             yield len(chunk)
         if storage.crc not in (None, crc):
-            names = {tap.name for tap in self._taps[storage]}
+            names = {each.name for each in self._subscriptions[storage]}
             where = f"in {listed(fold(names), 3)}" if names else f"after byte {storage.offset}"
             raise Damage("bad-crc", storage.path, f"has changed bytes {where}", min(names) if len(names) == 1 else None)
 

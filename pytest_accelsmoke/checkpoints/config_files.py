@@ -33,16 +33,16 @@ _PATTERNS = (
 )
 
 
-def is_companion(name: str) -> bool:
+def is_config_file(name: str) -> bool:
     return any(fnmatch(name, pattern) for pattern in _PATTERNS)
 
 
-def find_companions(checkpoint: Checkpoint) -> dict[str, Path]:
+def find_config_files(checkpoint: Checkpoint) -> dict[str, Path]:
     return {
         path.name: path
         for folder in reversed(folders_beside(checkpoint))
         for path in sorted(folder.iterdir())
-        if is_companion(path.name) and path.is_file()
+        if is_config_file(path.name) and path.is_file()
     }
 
 
