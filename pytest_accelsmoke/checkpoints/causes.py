@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from pytest_accelsmoke.checkpoints.findings import finding
 from pytest_accelsmoke.checkpoints.keys import (
+    HEAD,
     Alignment,
     LayerKey,
     align,
@@ -27,9 +28,9 @@ WRAPPERS = ("state_dict", "module", "model", "model_state_dict", "model_state", 
 _ADAPTER = re.compile(r"lora[_.]|ia3_l|(^|\.)adapters?[_.]|^prompt_embeddings$", re.IGNORECASE)
 _VOCABULARY = re.compile(r"embed|(^|\.)(wte|shared|lm_head|head|output|output_layer|predictions)\.")
 _NOT_VOCABULARY = re.compile(r"pos|token_type|segment|patch")
-_HEAD = re.compile(r"(^|\.)(\w*head|classifier|cls|score|pooler|qa_outputs|embed_out)\.|^(fc|output)\.")
 _WRAPPER_PREFIX = re.compile(rf"(({'|'.join(WRAPPERS)}|base_model|_orig_mod|_\w+_module)\.)+")
-_COMPUTED_BUFFER = re.compile(r"(position_ids|rotary_emb\.inv_freq|attn\.masked_bias)$")
+COMPUTED_BUFFER = re.compile(r"(position_ids|rotary_emb\.inv_freq|(attn|attention)\.masked_bias|num_batches_tracked)$")
+_LEARNED = re.compile(r"(weight|bias|_proj)$")
 _NORM = re.compile(r"(norm|ln_?)\w*\.\w+$", re.IGNORECASE)
 _ATTENTION = re.compile(r"att")
 _FEED_FORWARD = re.compile(r"mlp|ff|feed_forward|fc|linear|intermediate|moe")
@@ -61,7 +62,8 @@ class KeyGap:
 
 def find_causes(gap: KeyGap) -> list[Finding]:
     """Each rule strikes from `gap` the keys that it explains, and the last one lists what is left."""
-    rules = (_nesting, _adapter, _prefix, _placeholders, _shapes, _buffers, _partial, _layers, _heads, _leftovers)
+    of_shapes = (_placeholders, _rank_shard, _transposed, _shapes)
+    rules = (_nesting, _adapter, _prefix, *of_shapes, _buffers, _partial, _layers, _heads, _unused, _leftovers)
     return [found for rule in rules for found in rule(gap)]
 
 
@@ -105,7 +107,7 @@ def _prefix(gap: KeyGap) -> Iterator[Finding]:
     alignment = align(sorted(gap.unexpected | matched), sorted(gap.missing | matched))
     if not (alignment.left_prefix or alignment.right_prefix):
         return
-    only_a_head = gap.matched is None and len(gap.missing) < 8 and all(_HEAD.search(name) for name in gap.missing)
+    only_a_head = gap.matched is None and len(gap.missing) < 8 and all(HEAD.search(name) for name in gap.missing)
     if only_a_head and not _WRAPPER_PREFIX.fullmatch(alignment.left_prefix + alignment.right_prefix):
         return  # The heads of two tasks often differ in their first word alone.
     yield prefix_finding(alignment)
@@ -122,6 +124,41 @@ def _placeholders(gap: KeyGap) -> Iterator[Finding]:
         if names := {name for name, shapes in gap.mismatched.items() if shapes[side] == PLACEHOLDER}:
             gap.mismatched = {name: shapes for name, shapes in gap.mismatched.items() if name not in names}
             yield finding(code, f"the {holder} has shape [0] for {listed(fold(names))}", tensor=min(names))
+
+
+def _rank_shard(gap: KeyGap) -> Iterator[Finding]:
+    if flat := {name for name in gap.unexpected if name.endswith("flat_param")}:
+        yield finding("one-rank-shard", f"the checkpoint has FSDP's flat parameters, {gap.take(gap.unexpected, flat)}")
+        gap.missing.clear()
+    shapes = list(gap.mismatched.values())
+    # Another config would change the second dimension of some matrix too.
+    if not all(saved and wanted and saved[0] < wanted[0] and saved[1:] == wanted[1:] for saved, wanted in shapes):
+        return
+    modules = {name.rpartition(".")[0] for name in gap.mismatched}
+    most = 2 * len(shapes) > len(gap.matched) if gap.matched else any(map(_NORM.search, gap.mismatched))
+    if len(modules) > 1 and most and any(len(saved) > 1 for saved, _ in shapes):
+        name = max(gap.mismatched, key=lambda name: gap.mismatched[name][0])
+        saved, wanted = gap.mismatched[name]
+        if all(_VOCABULARY.search(name) for name in gap.mismatched) or 2 * saved[0] > wanted[0] + 1:
+            return
+        detail = (
+            f"{counted(len(shapes), 'tensor')} have only some of their rows, as {name} has {saved[0]} of {wanted[0]}"
+        )
+        yield finding("one-rank-shard", detail, tensor=name)
+        gap.mismatched = {}
+
+
+def _transposed(gap: KeyGap) -> Iterator[Finding]:
+    def is_transposed(saved: Shape, wanted: Shape) -> bool:
+        return len(saved) > 1 and (saved[::-1] == wanted or (*saved[:-2], saved[-1], saved[-2]) == wanted)
+
+    # Beside other mismatches, two sizes of the config may have changed places.
+    if gap.mismatched and all(is_transposed(*shapes) for shapes in gap.mismatched.values()):
+        name, (saved, wanted) = min(gap.mismatched.items())
+        more = f"; in all {listed(fold(gap.mismatched))}" if len(gap.mismatched) > 1 else ""
+        detail = f"{name} is {list(saved)} in the checkpoint and {list(wanted)} in the model{more}"
+        yield finding("transposed", f"{detail}. A square matrix would not show it", tensor=name)
+        gap.mismatched = {}
 
 
 def _shapes(gap: KeyGap) -> Iterator[Finding]:
@@ -147,14 +184,18 @@ def _shapes(gap: KeyGap) -> Iterator[Finding]:
 
 
 def _buffers(gap: KeyGap) -> Iterator[Finding]:
-    if names := {name for name in gap.unexpected if _COMPUTED_BUFFER.search(name)}:
-        # An error message shows that a strict load did stop at them.
-        stopped = gap.matched is None
-        yield finding("stale-buffers", gap.take(gap.unexpected, names), severity="fail" if stopped else "note")
+    names = {name for name in gap.unexpected if COMPUTED_BUFFER.search(name)}
+    # The counters of whole layers that the model lacks go with those layers.
+    if names := {
+        name
+        for name in names
+        if not (name.endswith("tracked") and name.replace("num_batches_tracked", "running_var") in gap.unexpected)
+    }:
+        yield finding("stale-buffers", gap.take(gap.unexpected, names), severity="fail" if gap.strict else "note")
 
 
 def _partial(gap: KeyGap) -> Iterator[Finding]:
-    outside_layers = any(not layer_key(name) and not _HEAD.search(name) for name in gap.missing)
+    outside_layers = any(not layer_key(name) and not HEAD.search(name) for name in gap.missing)
     if gap.matched and outside_layers and not gap.unexpected and len(gap.missing) > 2 * len(gap.matched):
         have, total = len(gap.matched), len(gap.matched) + len(gap.missing)
         held = listed(fold(gap.matched, gap.missing))
@@ -216,13 +257,34 @@ def _whole_blocks(layers: Layers, shared: Layers | None) -> set[str]:
 
 def _heads(gap: KeyGap) -> Iterator[Finding]:
     def only_heads(names: set[str]) -> bool:
-        return bool(names) and all(_HEAD.search(name) for name in names)
+        return bool(names) and all(HEAD.search(name) for name in names)
 
     if only_heads(gap.missing):
         lacking = gap.take(gap.missing, set(gap.missing))
         yield finding("missing-head", f"the checkpoint lacks {lacking}; it is of another task, or a tie was lost")
     if only_heads(gap.unexpected) and not gap.strict:
         yield finding("unused-head", gap.take(gap.unexpected, set(gap.unexpected)))
+
+
+def _unused(gap: KeyGap) -> Iterator[Finding]:
+    """from_pretrained drops what it has no place for. That is a fault only if it belongs to the model's layers."""
+    if gap.strict or gap.missing or gap.matched is None:
+        return
+    stacks = {f".{stack}" for stack in by_layer(gap.matched)}
+    modules = {f".{name.rpartition('.')[0]}" for name in gap.matched}
+
+    def changes_the_model(name: str) -> bool:
+        key = layer_key(name)
+        place, places = (f".{key.stack}", stacks) if key else (f".{name.rpartition('.')[0]}", modules)
+        # Either side may lack the base model's prefix.
+        return bool(_LEARNED.search(name)) and any(other.endswith(place) or _is_below(place, other) for other in places)
+
+    if names := {name for name in gap.unexpected if not changes_the_model(name)}:
+        yield finding("unused-keys", gap.take(gap.unexpected, names))
+
+
+def _is_below(name: str, other: str) -> bool:
+    return f".{name[1:].partition('.')[2]}" == other and name.startswith((".model.", ".transformer."))
 
 
 def _leftovers(gap: KeyGap) -> Iterator[Finding]:

@@ -7,13 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
+from pytest_accelsmoke.checkpoints.causes import COMPUTED_BUFFER
 from pytest_accelsmoke.checkpoints.findings import Damage, any_failure, finding
+from pytest_accelsmoke.checkpoints.folders import has_variant
 from pytest_accelsmoke.checkpoints.keys import align, fold, listed
 from pytest_accelsmoke.checkpoints.locate import open_checkpoint
 from pytest_accelsmoke.checkpoints.progress import Progress
 from pytest_accelsmoke.checkpoints.report import Report, facts, faultless
+from pytest_accelsmoke.checkpoints.same_model import compare_configs, with_legacy_renames, with_model_renames, with_ties
 from pytest_accelsmoke.checkpoints.tensors import Checkpoint, Tensor
-from pytest_accelsmoke.checkpoints.values import all_finite, read_bits, to_numbers
+from pytest_accelsmoke.checkpoints.values import all_finite, read_bits, same_bits, to_numbers
 from pytest_accelsmoke.errors import InputError
 from pytest_accelsmoke.results import Finding
 from pytest_accelsmoke.text import counted
@@ -31,6 +34,7 @@ class DiffOptions:
     keys_only: bool = False
     subset: bool = False
     tag: str | None = None
+    variant: str | None = None
 
 
 @dataclass
@@ -53,7 +57,14 @@ def diff(path_a: Path, path_b: Path, options: DiffOptions) -> Report:
     details: dict[str, object] = {"a": facts(a), "b": facts(b)}
     if any_failure(findings):
         return Report(False, "NOT COMPARED: a checkpoint cannot be read", findings, details=details)
-    left, right = _with_ties(a), _with_ties(b)
+    not_checked = ["values: --keys-only reads no weights" if options.keys_only else "CRCs: `verify` checks them"]
+    not_checked += [f"in {label}, {entry}" for label, side in sides for entry in side.left_out]
+    try:
+        findings += compare_configs(a, b)
+        a, b = _under_the_same_names(a, b, options, findings, not_checked)
+    except Damage as damage:
+        return Report(False, "NOT COMPARED: a checkpoint cannot be read", [damage.finding], details=details)
+    left, right = with_ties(a), with_ties(b)
     alignment = align(left, right)
     if prefixes := alignment.describe("A", "B"):
         findings.append(finding("prefix-aligned", prefixes))
@@ -69,8 +80,6 @@ def diff(path_a: Path, path_b: Path, options: DiffOptions) -> Report:
         return Report(False, "NOT COMPARED: a checkpoint cannot be read", [damage.finding], details=details)
     findings += _key_findings(only_a, only_b, alignment.pairs, options.subset)
     findings += _layout_findings(pairs) + _value_findings(differences)
-    not_checked = ["values: --keys-only reads no weights" if options.keys_only else "CRCs: `verify` checks them"]
-    not_checked += [f"in {label}, {entry}" for label, side in sides for entry in side.left_out]
     if opaque := a.opaque | b.opaque:
         findings.append(finding("unsupported-layout", f"{listed(fold(opaque))} are not dense tensors"))
     details |= {
@@ -90,24 +99,51 @@ def diff(path_a: Path, path_b: Path, options: DiffOptions) -> Report:
 
 
 def _open_both(paths: list[Path], options: DiffOptions) -> list[Checkpoint]:
-    """A tag applies to whichever side has it."""
+    """A tag or a variant applies to whichever side has it."""
     tags = [options.tag if options.tag and (path / options.tag).is_dir() else None for path in paths]
     if options.tag and not any(tags):
         raise InputError(f"neither {paths[0]} nor {paths[1]} has the tag {options.tag}")
+    variants = [options.variant if options.variant and has_variant(path, options.variant) else None for path in paths]
+    if options.variant and not any(variants):
+        raise InputError(f"neither {paths[0]} nor {paths[1]} has the variant {options.variant}")
     return [
-        open_checkpoint(path, tag, with_blocks=not options.keys_only) for path, tag in zip(paths, tags, strict=True)
+        open_checkpoint(path, tag, with_blocks=not options.keys_only, variant=variant)
+        for path, tag, variant in zip(paths, tags, variants, strict=True)
     ]
 
 
-def _with_ties(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    return {alias: checkpoint.weights[name] for alias, name in checkpoint.dropped_ties.items()} | checkpoint.weights
+def _under_the_same_names(
+    a: Checkpoint, b: Checkpoint, options: DiffOptions, findings: list[Finding], not_checked: list[str]
+) -> tuple[Checkpoint, Checkpoint]:
+    """Building a model takes torch and seconds, so it is done only if the keys would otherwise differ."""
+
+    def differ_in_keys(a: Checkpoint, b: Checkpoint) -> bool:
+        left, right = with_ties(a), with_ties(b)
+        pairs = align(left, right).pairs
+        return bool(
+            any(left[name].shape != right[other].shape for name, other in pairs.items())
+            or _unpaired("B", b, set(pairs.values()), [], not options.keys_only)
+            or (not options.subset and _unpaired("A", a, set(pairs), [], not options.keys_only))
+        )
+
+    before = a, b
+    a, b = with_legacy_renames(a, b) or (a, b)
+    if differ_in_keys(a, b):
+        try:
+            a, b = with_model_renames(a, b, not options.keys_only) or (a, b)
+        except InputError as error:
+            not_checked.append(f"whether transformers renames some keys on load: {error}")
+    for label, old, new in zip("AB", before, (a, b), strict=True):
+        if gone := with_ties(old).keys() - with_ties(new).keys():
+            findings.append(finding("renamed-keys", f"in {label}, {listed(fold(gone), 3)}"))
+    return a, b
 
 
 def _unpaired(
     label: str, checkpoint: Checkpoint, paired: set[str], findings: list[Finding], read_values: bool
 ) -> list[str]:
     """The names that the other side lacks. A second name for a tensor that it has is only noted."""
-    common = {name: tensor for name, tensor in _with_ties(checkpoint).items() if name in paired and tensor.blocks}
+    common = {name: tensor for name, tensor in with_ties(checkpoint).items() if name in paired and tensor.blocks}
     shared = set(common.values())
     alone = {name: tensor for name, tensor in checkpoint.weights.items() if name not in paired}
     # A distributed checkpoint, or a save of cloned tensors, writes a tied embedding twice and records no tie.
@@ -116,18 +152,19 @@ def _unpaired(
         name
         for name, tensor in alone.items()
         if tensor.numel
-        and (tensor in shared or (read_values and any(_is_copy(tensor, embedding) for embedding in embeddings)))
+        and (tensor in shared or (read_values and any(same_bits(tensor, embedding) for embedding in embeddings)))
     ]
     if tied:
         findings.append(finding("tied-key", f"only {label} names {listed(tied)}"))
-    return sorted(alone.keys() - set(tied))
-
-
-def _is_copy(a: Tensor, b: Tensor) -> bool:
-    chunks = ((start, min(a.numel, start + CHUNK_ELEMENTS)) for start in range(0, a.numel, CHUNK_ELEMENTS))
-    return (a.dtype, a.shape) == (b.dtype, b.shape) and all(
-        np.array_equal(read_bits(a, *chunk), read_bits(b, *chunk)) for chunk in chunks
-    )
+    # Releases of a model differ in which of these they save. GPT-2's causal mask is called `bias`.
+    computed = {
+        name
+        for name, tensor in alone.items()
+        if COMPUTED_BUFFER.search(name) or (name.endswith((".attn.bias", ".attention.bias")) and len(tensor.shape) == 4)
+    }
+    if computed and paired:
+        findings.append(finding("stale-buffers", f"only {label} has {listed(fold(computed), 3)}", fix=""))
+    return sorted(alone.keys() - set(tied) - (computed if paired else set()))
 
 
 def _key_findings(only_a: list[str], only_b: list[str], pairs: dict[str, str], subset: bool) -> list[Finding]:

@@ -1,7 +1,7 @@
 """The findings about checkpoints, as data: each code with its severity, headline and fix."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pytest_accelsmoke.results import SEVERITY_ORDER, Finding, Severity
@@ -26,8 +26,22 @@ _KINDS: dict[str, tuple[Severity, str, str]] = {
     "damaged-header": ("fail", "checkpoint header damaged", _COPY_AGAIN),
     "bad-crc": ("fail", "checkpoint CRC failed", _COPY_AGAIN),
     "non-finite": ("fail", "NaN or infinity in the checkpoint", "Use a step from before the run diverged."),
+    "unwritten-data": (
+        "fail",
+        "zeros in place of weights, as in space that was allocated and never written",
+        f"{_COPY_AGAIN} If the zeros are meant, pass --allow-zeros.",
+    ),
+    "zero-weights": ("note", "weights that are zero, as some models start", ""),
+    "unloadable-file": ("fail", "its loader refuses this file", "Save it again as its library writes it."),
     "infinite-buffer": ("note", "infinity in a buffer, as masks have", ""),
     "no-weights": ("fail", "no weights in the checkpoint", "Give the file or folder that holds the model's tensors."),
+    "one-rank-shard": (
+        "fail",
+        "one rank's shard in place of the model",
+        "Save a full state dict, or join the files of all ranks with `accelsmoke checkpoint merge`.",
+    ),
+    "broken-adapter": ("fail", "adapter incomplete or unlike its config", "Save it again with save_pretrained."),
+    "broken-quantization": ("fail", "quantized weights incomplete", "Copy or quantize the model again."),
     # A set of files
     "duplicated-shard": ("fail", "checkpoint shard duplicated", _ONE_SAVE),
     "swapped-shard": ("fail", "checkpoint shards swapped", _ONE_SAVE),
@@ -41,7 +55,15 @@ _KINDS: dict[str, tuple[Severity, str, str]] = {
     "step-counts": ("note", "step counts differ", "Unless the optimizer was reset, the files are of two saves."),
     "layer-gap": ("note", "gap among the layer files", "If that layer is a module, copy its file."),
     "unsupported-layout": ("fail", "layout not supported", "Convert it with the framework that wrote it."),
+    # Resuming
+    "weights-only": ("note", "no training state", ""),
+    "skipped-step": ("warn", "step skipped", ""),
+    "no-resumable-step": ("fail", "no step to resume from", "Start afresh, or restore a step from a copy."),
     # Against a model
+    "load-hint": ("note", "how to load it", ""),
+    "transposed": ("fail", "weights transposed", "Transpose them in the converter; Conv1D and Linear differ so."),
+    "quantization-mismatch": ("fail", "quantized on one side only", _OWN_CONFIG),
+    "unused-keys": ("note", "keys that from_pretrained leaves unused", ""),
     "key-prefix": ("fail", "keys under another prefix", "Rename the keys, or load into the module that was saved."),
     "nested-state": ("fail", "weights nested in a larger dict", "Pass that entry to load_state_dict, not the whole."),
     "layer-count": ("fail", "another layer count", _OWN_CONFIG),
@@ -63,9 +85,11 @@ _KINDS: dict[str, tuple[Severity, str, str]] = {
     "stale-buffers": ("note", "buffers that the model computes itself", "Drop these keys before a strict load."),
     "missing-keys": ("fail", "keys missing from the checkpoint", f"Check that no shard was lost. {_OWN_CONFIG}"),
     "unexpected-keys": ("fail", "keys that the model does not have", _OWN_CONFIG),
-    "load-refused": ("fail", "transformers refuses these weights", _OWN_CONFIG),
+    "load-refused": ("fail", "the loader refuses these weights", _OWN_CONFIG),
     # Against another checkpoint
     "prefix-aligned": ("note", "prefixes lined up", ""),
+    "renamed-keys": ("note", "keys compared under the names that transformers gives them on load", ""),
+    "config-differs": ("note", "configs differ", ""),
     "tied-key": ("note", "tied weights stored once on one side", ""),
     "subset": ("fail", "B is a subset of A", "Pass --subset if that is meant."),
     "only-in-a": ("fail", "keys only in A", ""),
@@ -111,9 +135,27 @@ def finding(
 class Damage(Exception):
     """A file cannot be read any further."""
 
-    def __init__(self, code: str, file: Path, predicate: str, tensor: str | None = None) -> None:
-        self.finding = finding(code, f"{file.name} {predicate}", file, tensor)
+    def __init__(
+        self, code: str, file: Path, predicate: str, tensor: str | None = None, fix: str | None = None
+    ) -> None:
+        self.finding: Finding = finding(code, f"{file.name} {predicate}", file, tensor, fix=fix)
         super().__init__(self.finding.message)
+
+    @classmethod
+    def of(cls, found: Finding) -> "Damage":
+        """Stop the work with a finding that is made already."""
+        damage = cls(found.code, Path(), "")
+        damage.finding, damage.args = found, (found.message,)
+        return damage
+
+
+def in_folder(folder: str, found: Finding) -> Finding:
+    """Add to a finding's message which of several folders it is about."""
+    return replace(found, message=one_line(f"{found.message} (in {folder})", MAX_MESSAGE)) if folder else found
+
+
+def as_note(found: Finding) -> Finding:
+    return replace(found, severity="note", action="none")
 
 
 def any_failure(findings: Iterable[Finding]) -> bool:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 # What torch.compile, FSDP and activation checkpointing put into a name, at any depth.
 _INNER_WRAPPER = re.compile(r"(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _OUTER_WRAPPERS = {"module", "model", "pipe", "_forward_module", "base_model"}
+HEAD = re.compile(r"(^|\.)(\w*head|classifier|cls|score|pooler|qa_outputs|embed_out)\.|^(fc|output)\.")
 _LAYER = re.compile(r"((?:[^.]*\.)*?)([0-9]{1,6})\.(.+)")
 _MAX_DEPTH = 16
 _PREFIXES_TRIED = 10
@@ -154,8 +155,30 @@ def align(left: Collection[str], right: Collection[str]) -> Alignment:
         if sibling_modules and not set(f"{left_prefix}{right_prefix}".split(".")[:-1]) <= _OUTER_WRAPPERS:
             continue
         pairs = {name: rights[short] for short, name in lefts.items() if short in common}
+        if not _only_wrappers(left_prefix, right_prefix) and _is_one_module(pairs, left_prefix, right_prefix):
+            continue
         best = Alignment(pairs, _removed(pairs, left_prefix), _removed(pairs.values(), right_prefix))
     return best
+
+
+def _only_wrappers(left_prefix: str, right_prefix: str) -> bool:
+    return set(left_prefix.split(".")) ^ set(right_prefix.split(".")) <= _OUTER_WRAPPERS | {""}
+
+
+def _is_one_module(pairs: dict[str, str], left_prefix: str, right_prefix: str) -> bool:
+    """Whether the prefixes only pair two modules of other names, such as the heads of two tasks, and wrap nothing."""
+    moved = sum(_INNER_WRAPPER.sub("", one) != _INNER_WRAPPER.sub("", other) for one, other in pairs.items())
+    return 2 * moved <= len(pairs) or bool(HEAD.search(left_prefix) and HEAD.search(right_prefix))
+
+
+def without_wrappers(names: Collection[str]) -> dict[str, str]:
+    """Give each name without what DDP, FSDP, torch.compile and activation checkpointing have put into it."""
+    bare = {name: _INNER_WRAPPER.sub("", name) for name in names}
+    for _ in range(_MAX_DEPTH):
+        if not bare or not all(name.startswith(("module.", "_forward_module.")) for name in bare.values()):
+            break
+        bare = {name: short.partition(".")[2] for name, short in bare.items()}
+    return bare if len(set(bare.values())) == len(bare) else {name: name for name in names}
 
 
 def without_prefix(name: str, prefix: str) -> str:

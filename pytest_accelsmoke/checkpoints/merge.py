@@ -1,148 +1,166 @@
-"""From ZeRO's shards to sharded safetensors, in the one pass that also verifies them."""
+"""From any checkpoint to a folder that from_pretrained loads, in the one pass that also verifies it."""
 
 import json
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pytest_accelsmoke.checkpoints.config_files import CONFIG, find_config_files, read_config, untied
-from pytest_accelsmoke.checkpoints.findings import any_failure, finding
-from pytest_accelsmoke.checkpoints.keys import fold, listed, without_prefix
+from pytest_accelsmoke.checkpoints.config_files import CONFIG, check_saved_adapter
+from pytest_accelsmoke.checkpoints.findings import any_failure, finding, in_folder
+from pytest_accelsmoke.checkpoints.folders import PIPELINE_INDEX
+from pytest_accelsmoke.checkpoints.formats.opening import read_json
+from pytest_accelsmoke.checkpoints.keys import fold, listed
 from pytest_accelsmoke.checkpoints.locate import open_checkpoint
+from pytest_accelsmoke.checkpoints.lora_merge import Update, apply_adapter
+from pytest_accelsmoke.checkpoints.merge_plan import ADAPTER_STEM, MergeOptions, Plan, make_plan
 from pytest_accelsmoke.checkpoints.output_folder import check_destination, check_room, draft_of, publish
+from pytest_accelsmoke.checkpoints.quantization import check_quantized
 from pytest_accelsmoke.checkpoints.report import Report, facts
 from pytest_accelsmoke.checkpoints.scan import scan
-from pytest_accelsmoke.checkpoints.shard_writer import INDEX, ShardWriter, plan_shards
+from pytest_accelsmoke.checkpoints.shard_writer import ShardWriter, plan_shards
 from pytest_accelsmoke.checkpoints.streaming import Piece
-from pytest_accelsmoke.checkpoints.tensors import Checkpoint, Tensor
-from pytest_accelsmoke.checkpoints.values import CASTABLE, all_finite, cast, to_numbers
+from pytest_accelsmoke.checkpoints.tensors import Checkpoint
+from pytest_accelsmoke.checkpoints.values import all_finite, cast, to_numbers
 from pytest_accelsmoke.dtypes import DTYPES
 from pytest_accelsmoke.errors import InputError
 from pytest_accelsmoke.results import Finding
 from pytest_accelsmoke.text import counted, size_text
 
+__all__ = ["MergeOptions", "merge"]
+
 # For headers, the index and the file system's own blocks.
 SPARE_BYTES = 1 << 20
 
 
-@dataclass
-class MergeOptions:
-    dtype: str = "float32"
-    max_shard_bytes: int = 5 * 10**9
-    untie: bool = False
-    overwrite: bool = False
-    weights_only: bool = False
-    strip_prefix: str | None = None
-
-
-@dataclass
-class _Plan:
-    # The output's tensors, and for each name in the source the output names that get its values.
-    tensors: dict[str, Tensor]
-    targets: dict[str, list[str]]
-    dropped_ties: dict[str, str]
-
-
 def merge(source: Path, out: Path, options: MergeOptions, tag: str | None = None) -> Report:
-    checkpoint = open_checkpoint(source, tag)
-    check_destination(out, [source, *checkpoint.files], options.overwrite)
+    checkpoint = opened = open_checkpoint(source, tag, variant=None if options.base else options.variant)
+    if checkpoint.components and not (checkpoint.path / PIPELINE_INDEX).exists():
+        raise InputError(f"{source} holds several models; name one of {listed(checkpoint.components)}")
+    updates: dict[str, Update] = {}
+    if options.base is not None:
+        checkpoint = open_checkpoint(options.base, variant=options.variant)
+        updates = _add_adapter(opened, checkpoint, options)
+    check_destination(out, [source, *opened.files, *checkpoint.files], options.overwrite)
+    for model in checkpoint.components.values() or [checkpoint]:
+        if obstacle := model.merge_obstacle or (model.opaque and "tensors that are not dense"):
+            if not any(found.code == "one-rank-shard" for found in model.findings):
+                checkpoint.findings.append(finding("unsupported-layout", f"cannot merge {obstacle}", model.path))
+        elif not any_failure(checkpoint.findings):
+            checkpoint.findings += check_quantized(model.weights)
     try:
-        if obstacle := checkpoint.merge_obstacle or (checkpoint.opaque and "tensors that are not dense"):
-            checkpoint.findings.append(finding("unsupported-layout", f"cannot merge {obstacle}", checkpoint.path))
-        written = {} if any_failure(checkpoint.findings) else _write(checkpoint, out.resolve(), options)
+        written = {} if any_failure(checkpoint.findings) else _write(checkpoint, out.resolve(), options, updates)
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}") from None
     if written:
         tensors, shards = counted(written["tensors"], "tensor"), counted(len(written["shards"]), "shard")
-        summary = f"MERGED {out}: {tensors} ({size_text(written['bytes'])}) in {shards}, from {checkpoint.format}"
+        origin = checkpoint.format + (f", with an adapter on {counted(len(updates), 'weight')}" if options.base else "")
+        summary = f"MERGED {out}: {tensors} ({size_text(written['bytes'])}) in {shards}, from {origin}"
     else:
-        summary = f"NOT MERGED {checkpoint.path}; nothing was written"
-    details = {"source": facts(checkpoint), "output": written or None}
+        summary = f"NOT MERGED {opened.path}; nothing was written"
+    details = {"source": facts(opened), "output": written or None}
     return Report(bool(written), summary, checkpoint.findings, checkpoint.not_checked, details)
 
 
-def _write(checkpoint: Checkpoint, out: Path, options: MergeOptions) -> dict[str, Any]:
+def _add_adapter(adapter: Checkpoint, base: Checkpoint, options: MergeOptions) -> dict[str, Update]:
+    check_saved_adapter(adapter)
+    if not any_failure(adapter.findings):
+        adapter.findings += scan(adapter, "verifying", allow_zeros=options.allow_zeros)
+    base.findings += adapter.findings
+    if not any_failure(base.findings):
+        with base.noting_damage():
+            return apply_adapter(adapter, base)
+    return {}
+
+
+def _write(checkpoint: Checkpoint, out: Path, options: MergeOptions, updates: dict[str, Update]) -> dict[str, Any]:
     """What was written; nothing if a fault was found on the way."""
-    companions = find_config_files(checkpoint)
-    config = read_config(companions[CONFIG]) if CONFIG in companions else {}
-    new_config = untied(config) if options.untie and config else None
-    plan = _plan(checkpoint, options, config)
-    shards = plan_shards(plan.tensors, options.max_shard_bytes)
-    total = sum(tensor.nbytes for tensor in plan.tensors.values())
-    check_room(out, total + sum(path.stat().st_size for path in companions.values()) + SPARE_BYTES)
+    models = checkpoint.components or {"": checkpoint}
+    plans = {name: make_plan(model, options) for name, model in models.items()}
+    copies = {Path(name, file): path for name, plan in plans.items() for file, path in plan.config_files.items()}
+    copies |= _rest_of_pipeline(checkpoint)
+    total = sum(plan.nbytes for plan in plans.values())
+    check_room(out, total + sum(path.stat().st_size for path in copies.values()) + SPARE_BYTES)
+    shards: list[str] = []
     with draft_of(out) as draft:
-        writer = ShardWriter(draft, shards, plan.dropped_ties)
-        checkpoint.findings += _stream(checkpoint, plan, writer, options.weights_only)
-        if not any_failure(checkpoint.findings):
-            checkpoint.findings += _check_output(draft, plan, writer)
-        if any_failure(checkpoint.findings):
-            return {}
-        for name, path in companions.items():
-            shutil.copyfile(path, draft / name)
-        # transformers cannot read a config that an editor has given a byte-order mark.
-        if new_config or (config and json.detect_encoding((draft / CONFIG).read_bytes()) != "utf-8"):
-            (draft / CONFIG).write_text(json.dumps(new_config or config, indent=2) + "\n")
+        for name, plan in plans.items():
+            (draft / name).mkdir(exist_ok=True)
+            # peft reads one file only.
+            limit = plan.nbytes if plan.stem == ADAPTER_STEM else options.max_shard_bytes
+            files = plan_shards(plan.tensors, limit, plan.stem)
+            writer = ShardWriter(draft / name, files, plan.dropped_ties, plan.stem)
+            findings = _stream(models[name], plan, writer, options, updates)
+            findings += [] if any_failure(findings) else _check_output(plan, writer)
+            checkpoint.findings += [in_folder(name, found) for found in findings]
+            if any_failure(findings):
+                return {}
+            shards += [str(Path(name, file)) for file in files]
+        remarks = [remark for target, path in copies.items() for remark in _copy(path, draft / target)]
+        for name, plan in plans.items():
+            if plan.new_config:
+                (draft / name / CONFIG).write_text(json.dumps(plan.new_config, indent=2) + "\n")
         publish(draft, out, options.overwrite)
-    checkpoint.findings += _remarks(plan, config, options)
+    remarks = [*(remark for plan in plans.values() for remark in plan.remarks), *remarks]
+    checkpoint.findings += [finding("merge-remark", remark) for remark in remarks]
     return {
         "path": str(out),
-        "dtype": options.dtype,
-        "tensors": len(plan.tensors),
+        "dtype": next(iter(plans.values())).dtype,
+        "tensors": sum(len(plan.tensors) for plan in plans.values()),
         "bytes": total,
-        "shards": list(shards),
-        "copied": list(companions),
-        "tied": plan.dropped_ties,
+        "shards": shards,
+        "copied": [str(target) for target in copies],
+        "tied": {alias: name for plan in plans.values() for alias, name in plan.dropped_ties.items()},
     }
 
 
-def _plan(checkpoint: Checkpoint, options: MergeOptions, config: dict[str, Any]) -> _Plan:
-    names = _output_names(list(checkpoint.weights), options.strip_prefix)
-    ties = checkpoint.ties() | checkpoint.dropped_ties
-    # transformers ties only what the config says, and would start a dropped name from random values.
-    store_all = options.untie or config.get("tie_word_embeddings") is False
-    plan = _Plan({}, {}, {})
-    for name in checkpoint.weights | checkpoint.dropped_ties:
-        source, output_name = ties.get(name, name), names.get(name, name)
-        if name != source and not store_all and name not in checkpoint.buffers:
-            plan.dropped_ties[output_name] = names[source]
-            continue
-        tensor = checkpoint.weights[source]
-        dtype = DTYPES[options.dtype] if tensor.dtype.name in CASTABLE else tensor.dtype
-        plan.tensors[output_name] = replace(tensor, dtype=dtype, blocks=(), origins=None)
-        plan.targets.setdefault(source, []).append(output_name)
-    return plan
+def _rest_of_pipeline(checkpoint: Checkpoint) -> dict[Path, Path]:
+    """A pipeline's index, and the files of its components that have no weights."""
+    if not checkpoint.components:
+        return {}
+    index = checkpoint.path / PIPELINE_INDEX
+    names = read_json(index, checkpoint).keys() - checkpoint.components.keys()
+    folders = [folder for folder in sorted(checkpoint.path.iterdir()) if folder.name in names]
+    paths = [index, *(path for folder in folders for path in sorted(folder.rglob("*")) if path.is_file())]
+    return {path.relative_to(checkpoint.path): path for path in paths}
 
 
-def _output_names(names: list[str], prefix: str | None) -> dict[str, str]:
-    if prefix is None:
-        return {name: name for name in names}
-    renamed = {name: without_prefix(name, prefix.rstrip(".") + ".") for name in names}
-    if list(renamed.values()) == names:
-        raise InputError(f"--strip-prefix: no key starts with {prefix}")
-    if len(set(renamed.values())) < len(names):
-        raise InputError(f"--strip-prefix: without {prefix}, two keys would have the same name")
-    return renamed
+def _copy(source: Path, target: Path) -> list[str]:
+    """Copy a file, and return what is to be said of it. JSON gets the one encoding that its loaders take."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(source, target)
+    if source.suffix != ".json":
+        return []
+    record = Checkpoint(source)
+    with record.noting_damage():
+        content = read_json(source, record)
+        if record.loader_faults:
+            target.write_text(json.dumps(content, indent=2) + "\n")
+    return [f"a file was copied as it is, and will not load ({found.message})" for found in record.findings]
 
 
-def _stream(checkpoint: Checkpoint, plan: _Plan, writer: ShardWriter, weights_only: bool) -> list[Finding]:
+def _stream(
+    checkpoint: Checkpoint, plan: Plan, writer: ShardWriter, options: MergeOptions, updates: dict[str, Update]
+) -> list[Finding]:
     overflows: dict[str, tuple[float, Path]] = {}
 
     def write(piece: Piece) -> None:
-        targets = plan.targets[piece.name]
-        source, target = piece.tensor.dtype, plan.tensors[targets[0]].dtype
-        bits = cast(piece.bits, source, target)
+        if (targets := plan.targets.get(piece.name)) is None:
+            return
+        source, target, values = piece.tensor.dtype, plan.tensors[targets[0]].dtype, piece.bits
+        if update := updates.get(piece.name):
+            source, values = DTYPES["float32"], update.added_to(piece)
+        bits = cast(values, source, target)
         if source != target and not all_finite(bits, target):
-            before = to_numbers(piece.bits, source)
+            before = to_numbers(values, source)
             lost = before[np.isfinite(before) & ~np.isfinite(to_numbers(bits, target))]
             if lost.size:
                 overflows[piece.name] = (float(np.abs(lost).max()), piece.path)
         for name in targets:
             writer.write(name, piece.start, bits)
 
-    findings = scan(checkpoint, "merging", write, weights_only)
+    findings = scan(checkpoint, "merging", write, options.weights_only, options.allow_zeros)
     if overflows and not any_failure(findings):
         name = min(overflows)
         (value, path), dtype = overflows[name], plan.tensors[plan.targets[name][0]].dtype.name
@@ -153,26 +171,10 @@ def _stream(checkpoint: Checkpoint, plan: _Plan, writer: ShardWriter, weights_on
     return findings
 
 
-def _check_output(draft: Path, plan: _Plan, writer: ShardWriter) -> list[Finding]:
-    output = open_checkpoint(draft / INDEX)
+def _check_output(plan: Plan, writer: ShardWriter) -> list[Finding]:
+    output = open_checkpoint(writer.entry_file)
     layout = {name: replace(tensor, blocks=()) for name, tensor in output.weights.items()}
     if not output.findings and (layout != plan.tensors or writer.written_bytes != writer.total_bytes):
         detail = f"{writer.written_bytes} of {writer.total_bytes} bytes were written, for {len(layout)} tensors"
-        return [finding("index-mismatch", f"in the output, {detail}", draft / INDEX, fix="Run the merge again.")]
+        return [finding("index-mismatch", f"in the output, {detail}", writer.entry_file, fix="Run the merge again.")]
     return output.findings
-
-
-def _remarks(plan: _Plan, config: dict[str, Any], options: MergeOptions) -> list[Finding]:
-    remarks = []
-    if plan.dropped_ties:
-        pairs = [f"{alias} as {name}" for alias, name in plan.dropped_ties.items()]
-        remarks.append(f"tied weights are stored once, {listed(pairs)}")
-    elif not options.untie and config.get("tie_word_embeddings") is False and len(plan.targets) < len(plan.tensors):
-        remarks.append(f"tied weights are stored under each name, since {CONFIG} does not tie them")
-    if not config:
-        remarks.append(f"there was no {CONFIG} beside the source, and transformers needs one")
-    elif (named := config.get("dtype") or config.get("torch_dtype")) not in (None, options.dtype):
-        remarks.append(f"{CONFIG} names {named}, to which transformers may cast these {options.dtype} weights")
-    if any("_orig_mod." in name for name in plan.tensors):
-        remarks.append("the keys have torch.compile's `_orig_mod.`, which --strip-prefix=_orig_mod removes")
-    return [finding("merge-remark", remark) for remark in remarks]

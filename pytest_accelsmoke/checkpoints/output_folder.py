@@ -1,6 +1,7 @@
 """A folder that appears whole or not at all."""
 
 import fcntl
+import json
 import os
 import shutil
 from collections.abc import Iterator
@@ -25,8 +26,17 @@ def check_destination(out: Path, sources: list[Path], overwrite: bool) -> None:
         raise InputError(f"cannot use {out} as a folder: {error.strerror}") from None
     if entries and not overwrite:
         raise InputError(f"{out} exists; pass --overwrite to replace it")
-    if any(entry.is_dir() for entry in entries):
+    if any(entry.is_dir() for entry in entries) and not _is_merged_pipeline(out):
         raise InputError(f"{out} has folders in it, so it is not the output of a merge and is not replaced")
+
+
+def _is_merged_pipeline(folder: Path) -> bool:
+    """Whether each folder in it is a component that its pipeline's index names."""
+    try:
+        names = json.loads((folder / "model_index.json").read_bytes())
+        return all(entry.name in names for entry in folder.iterdir() if entry.is_dir())
+    except (OSError, ValueError, TypeError):
+        return False
 
 
 def check_room(folder: Path, needed: int) -> None:
@@ -49,7 +59,7 @@ def draft_of(out: Path) -> Iterator[Path]:
         _lock(descriptor, out)
         try:
             for leftover in draft.iterdir():
-                leftover.unlink()
+                shutil.rmtree(leftover) if leftover.is_dir() and not leftover.is_symlink() else leftover.unlink()
             yield draft
         finally:
             shutil.rmtree(draft, ignore_errors=True)
@@ -68,7 +78,7 @@ def _lock(descriptor: int, out: Path) -> None:
 
 def publish(draft: Path, out: Path, overwrite: bool) -> None:
     # Without this, a crash soon after the rename could leave files of the right size, full of zeros.
-    for path in draft.iterdir():
+    for path in filter(Path.is_file, draft.rglob("*")):
         with path.open("rb") as file:
             os.fsync(file.fileno())
     if not (overwrite and out.exists()):

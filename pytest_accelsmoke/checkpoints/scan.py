@@ -1,4 +1,4 @@
-"""The checks that need the values: NaN and infinity, and the agreement of ZeRO's two copies of a weight."""
+"""The checks that need the values: NaN, infinity and zeros, and the agreement of ZeRO's two copies of a weight."""
 
 import re
 from pathlib import Path
@@ -10,6 +10,7 @@ from pytest_accelsmoke.checkpoints.keys import fold, listed
 from pytest_accelsmoke.checkpoints.streaming import Piece, Receiver, StreamReader
 from pytest_accelsmoke.checkpoints.tensors import Checkpoint
 from pytest_accelsmoke.checkpoints.values import CASTABLE, all_finite, cast, read_bits, to_numbers
+from pytest_accelsmoke.checkpoints.zeros import ZeroWatch
 from pytest_accelsmoke.results import Finding
 
 # Buffers that rightly hold infinity, for the formats that do not say which tensors are buffers.
@@ -17,18 +18,29 @@ _UNBOUNDED = re.compile(r"(mask|masked_bias|min_val|max_val)$")
 
 
 def scan(
-    checkpoint: Checkpoint, activity: str, receiver: Receiver | None = None, weights_only: bool = False
+    checkpoint: Checkpoint,
+    activity: str,
+    receiver: Receiver | None = None,
+    weights_only: bool = False,
+    allow_zeros: bool = False,
 ) -> list[Finding]:
     """Read every byte and judge it. `receiver` is given each weight's values, tied ones under their first name."""
     judge = _Judge(checkpoint, compare_copies=not weights_only)
 
+    ties = checkpoint.ties()
+    zeros = ZeroWatch(
+        {} if allow_zeros else {name: each for name, each in checkpoint.weights.items() if name not in ties}
+    )
+    if allow_zeros:
+        checkpoint.could_not_check("weights that were never written: left out by --allow-zeros")
+
     def receive_weight(piece: Piece) -> None:
         judge.weight(piece)
+        zeros.see(piece)
         if receiver:
             receiver(piece)
 
     reader = StreamReader([] if weights_only else checkpoint.storages)
-    ties = checkpoint.ties()
     for name, tensor in checkpoint.weights.items():
         if name not in ties:
             reader.watch(name, tensor, receive_weight)
@@ -42,7 +54,7 @@ def scan(
     damage = reader.run(activity)
     # Changed bytes explain whatever else looks wrong in their file.
     damaged = {Path(found.file) for found in damage if isinstance(found, CheckpointFinding) and found.file}
-    return damage + judge.findings(damaged)
+    return damage + judge.findings(damaged) + zeros.findings(damaged)
 
 
 class _Judge:

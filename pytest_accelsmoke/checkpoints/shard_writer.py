@@ -9,10 +9,8 @@ from pytest_accelsmoke.checkpoints.formats.safetensors_file import encode_header
 from pytest_accelsmoke.checkpoints.tensors import Tensor
 from pytest_accelsmoke.checkpoints.values import Array
 
-INDEX = "model.safetensors.index.json"
 
-
-def plan_shards(tensors: dict[str, Tensor], max_bytes: int) -> dict[str, dict[str, Tensor]]:
+def plan_shards(tensors: dict[str, Tensor], max_bytes: int, stem: str) -> dict[str, dict[str, Tensor]]:
     """The tensors of each file, by its name. One that is larger than the limit gets a file to itself."""
     shards: list[dict[str, Tensor]] = [{}]
     used = 0
@@ -23,12 +21,14 @@ def plan_shards(tensors: dict[str, Tensor], max_bytes: int) -> dict[str, dict[st
         shards[-1][name] = tensor
         used += tensor.nbytes
     if len(shards) == 1:
-        return {"model.safetensors": shards[0]}
-    return {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
+        return {f"{stem}.safetensors": shards[0]}
+    return {f"{stem}-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
 
 
 class ShardWriter:
-    def __init__(self, folder: Path, shards: dict[str, dict[str, Tensor]], dropped_ties: dict[str, str]) -> None:
+    def __init__(
+        self, folder: Path, shards: dict[str, dict[str, Tensor]], dropped_ties: dict[str, str], stem: str
+    ) -> None:
         self._places: dict[str, tuple[Path, int]] = {}
         self._lock = threading.Lock()
         self.written_bytes = 0
@@ -40,7 +40,12 @@ class ShardWriter:
         self.total_bytes = sum(tensor.nbytes for tensors in shards.values() for tensor in tensors.values())
         weight_map = {name: path.name for name, (path, _) in sorted(self._places.items())}
         index = {"metadata": {"total_size": self.total_bytes}, "weight_map": weight_map}
-        (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+        # A script may read a model through its index, however small it is. peft and diffusers expect none for one file.
+        if stem == "model" or len(shards) > 1:
+            self.entry_file = folder / f"{stem}.safetensors.index.json"
+            self.entry_file.write_text(json.dumps(index, indent=2) + "\n")
+        else:
+            self.entry_file = folder / next(iter(shards))
 
     def write(self, name: str, start: int, bits: Array) -> None:
         path, offset = self._places[name]

@@ -1,6 +1,8 @@
 """Tensor values in numpy. They travel as unsigned integers of the dtype's width, since numpy has no bf16 or fp8."""
 
 import mmap
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -15,8 +17,16 @@ from pytest_accelsmoke.dtypes import DType
 Array = NDArray[Any]
 
 CASTABLE = ("float64", "float32", "float16", "bfloat16")
+COMPARED_ELEMENTS = 1 << 17
 # Bits of the mantissa, and the bias of the exponent.
 _FLOAT8 = {"float8_e5m2": (2, 15), "float8_e4m3fn": (3, 7)}
+
+
+@dataclass(frozen=True)
+class ComputedTensor(Tensor):
+    """A tensor that is in no file as it is, such as a layer's experts after transformers has fused them."""
+
+    compute: Callable[[], Array] = field(kw_only=True)
 
 
 def as_bits(buffer: Any, dtype: DType) -> Array:
@@ -25,6 +35,8 @@ def as_bits(buffer: Any, dtype: DType) -> Array:
 
 def read_bits(tensor: Tensor, start: int, stop: int) -> Array:
     """Elements `start` to `stop`, in row-major order."""
+    if isinstance(tensor, ComputedTensor):
+        return tensor.compute()[start:stop]
     if tensor.origins is not None:
         return _read_grid(tensor, start, stop)
     pieces, position = [], 0
@@ -35,6 +47,13 @@ def read_bits(tensor: Tensor, start: int, stop: int) -> Array:
             pieces.append(_read_block(block, max(0, start - position), min(block.numel, stop - position)))
         position += block.numel
     return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    chunks = ((start, min(a.numel, start + COMPARED_ELEMENTS)) for start in range(0, a.numel, COMPARED_ELEMENTS))
+    return (a.dtype, a.shape) == (b.dtype, b.shape) and (
+        a == b or all(np.array_equal(read_bits(a, *chunk), read_bits(b, *chunk)) for chunk in chunks)
+    )
 
 
 def _read_block(block: Block, start: int, stop: int) -> Array:

@@ -1,4 +1,4 @@
-"""`accelsmoke checkpoint verify|diff|fit|merge`. Each action imports its own code, so `verify --quick` starts fast."""
+"""`accelsmoke checkpoint verify|latest|diff|fit|merge`. Each action imports its own code, to start fast."""
 
 import argparse
 import contextlib
@@ -17,6 +17,7 @@ from pytest_accelsmoke.checkpoints.report import Report
 from pytest_accelsmoke.cli.common import Parser, print_findings, print_json
 from pytest_accelsmoke.dtypes import SHORT_NAMES, short_name
 from pytest_accelsmoke.errors import InputError
+from pytest_accelsmoke.results import Finding
 from pytest_accelsmoke.text import one_line
 from pytest_accelsmoke.units import parse_size
 
@@ -39,6 +40,8 @@ def main(arguments: list[str]) -> int:
     if options.json:
         head = {"findings": [asdict(found) for found in findings], "ok": report.ok, "summary": report.summary}
         print_json(head | {"not_checked": report.not_checked} | report.details)
+    elif options.run is _latest:
+        _print_latest(report, findings)
     else:
         print_findings(findings)
         _print_table(report.table, sys.stdout)
@@ -52,21 +55,38 @@ def _verify(options: argparse.Namespace) -> Report:
     from pytest_accelsmoke.checkpoints.verify import verify
 
     staging = Path(f"{options.path.absolute().name}.staging")
-    return _here_or_gathered(options, staging, lambda path, tag: verify(path, tag, options.quick))
+    return _here_or_gathered(
+        options, staging, lambda path, tag: verify(path, tag, options.quick, options.variant, options.allow_zeros)
+    )
+
+
+def _latest(options: argparse.Namespace) -> Report:
+    from pytest_accelsmoke.checkpoints.resume.latest import latest
+
+    return latest(options.path, options.quick, options.allow_zeros)
+
+
+def _print_latest(report: Report, findings: list[Finding]) -> None:
+    """A script reads the path from stdout, so all else goes to stderr, and the path's bytes are left as they are."""
+    with contextlib.redirect_stdout(sys.stderr):
+        print_findings(findings)
+        for entry in report.not_checked:
+            print(f"not checked: {one_line(entry)}")
+    if report.ok:
+        sys.stdout.buffer.write(os.fsencode(report.details["path"]) + b"\n")
 
 
 def _diff(options: argparse.Namespace) -> Report:
     from pytest_accelsmoke.checkpoints.diff import DiffOptions, diff
 
-    return diff(
-        options.a, options.b, DiffOptions(options.atol, options.rtol, options.keys_only, options.subset, options.tag)
-    )
+    settings = DiffOptions(options.atol, options.rtol, options.keys_only, options.subset, options.tag, options.variant)
+    return diff(options.a, options.b, settings)
 
 
 def _fit(options: argparse.Namespace) -> Report:
     from pytest_accelsmoke.checkpoints.fit import fit
 
-    return fit(options.path, options.model, options.config, options.tag)
+    return fit(options.path, options.model, options.config, options.tag, options.variant)
 
 
 def _merge(options: argparse.Namespace) -> Report:
@@ -74,12 +94,16 @@ def _merge(options: argparse.Namespace) -> Report:
     from pytest_accelsmoke.checkpoints.output_folder import check_destination
 
     settings = MergeOptions(
-        dtype=SHORT_NAMES[options.dtype],
+        dtype=SHORT_NAMES.get(options.dtype),
         max_shard_bytes=options.max_shard_size,
         untie=options.untie,
         overwrite=options.overwrite,
         weights_only=options.weights_only,
         strip_prefix=options.strip_prefix,
+        keep_prefix=options.keep_prefix,
+        variant=options.variant,
+        allow_zeros=options.allow_zeros,
+        base=options.base,
     )
     staging = Path(f"{options.out.absolute()}.staging")
     if options.hosts is not None:  # Better now than after an hour's gather.
@@ -125,7 +149,11 @@ def _parser() -> Parser:
     def action(name: str, run: Callable[[argparse.Namespace], Report], purpose: str) -> Parser:
         own = actions.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
         own.set_defaults(run=run)
-        own.add_argument("--tag", help="the tag folder to take, in place of the one that `latest` names")
+        if run is not _latest:
+            own.add_argument("--tag", help="the tag folder to take, in place of the one that `latest` names")
+            own.add_argument("--variant", help="the weights to take where a folder has several, such as fp16")
+        if run in (_verify, _latest, _merge):
+            own.add_argument("--allow-zeros", action="store_true", help="accept weights that are all zero")
         own.add_argument("--json", action="store_true", help="print one JSON object")
         return own
 
@@ -133,6 +161,10 @@ def _parser() -> Parser:
     verify.add_argument("path", metavar="PATH", type=_path, help=_PATH_HELP)
     verify.add_argument("--quick", action="store_true", help="read the indexes only")
     _add_host_options(verify, "NAME.staging here")
+
+    latest = action("latest", _latest, "print the newest step of a run that is whole and resumable")
+    latest.add_argument("path", metavar="RUN_FOLDER", type=_path, help="the folder that the job saves its steps into")
+    latest.add_argument("--quick", action="store_true", help="read the indexes only, and so miss NaN")
 
     diff = action("diff", _diff, "compare the keys, shapes, dtypes and values of two checkpoints")
     diff.add_argument("a", metavar="A", type=_path, help=_PATH_HELP)
@@ -145,15 +177,19 @@ def _parser() -> Parser:
     fit = action("fit", _fit, "tell whether a checkpoint loads into a model, and if not, why")
     fit.add_argument("path", metavar="PATH", type=_path, help=_PATH_HELP)
     fit.add_argument("--model", metavar="MODULE:FACTORY", help="builds the model; it is given the config's path")
-    fit.add_argument("--config", metavar="PATH", type=_path, help="default: the config.json beside the weights")
+    config_help = "a config, or the folder of an adapter's base model (default: the config.json beside the weights)"
+    fit.add_argument("--config", "--base", metavar="PATH", type=_path, help=config_help)
 
-    merge = action("merge", _merge, "merge ZeRO shards into sharded safetensors")
-    merge.add_argument("path", metavar="PATH", type=_path, help="a tag folder or the folder above it")
+    merge = action("merge", _merge, "join the shards of a checkpoint into a folder that from_pretrained loads")
+    merge.add_argument("path", metavar="PATH", type=_path, help=_PATH_HELP)
     merge.add_argument("out", metavar="OUT", type=_path, help="the folder to make")
-    merge.add_argument("--dtype", type=short_name, choices=_MERGE_DTYPES, default="fp32", help="default: fp32")
+    merge.add_argument("--dtype", type=short_name, choices=_MERGE_DTYPES, help="default: fp32, unless quantized")
+    merge.add_argument("--base", metavar="BASE", type=_path, help="add PATH, a LoRA adapter, to this base model")
     merge.add_argument("--max-shard-size", metavar="SIZE", type=_size, default="5GB", help="default: 5GB")
     merge.add_argument("--untie", action="store_true", help="store tied weights under each name; update the config")
-    merge.add_argument("--strip-prefix", metavar="PREFIX", help="take this off the keys, such as _orig_mod")
+    prefixes = merge.add_mutually_exclusive_group()
+    prefixes.add_argument("--strip-prefix", metavar="PREFIX", help="take this off the keys, such as _orig_mod")
+    prefixes.add_argument("--keep-prefix", action="store_true", help="leave a wrapper's prefix on the keys")
     merge.add_argument("--overwrite", "--force", action="store_true", help="replace an existing OUT")
     merge.add_argument("--weights-only", action="store_true", help="leave the optimizer's state unread and unchecked")
     _add_host_options(merge, "OUT.staging")

@@ -2,8 +2,13 @@
 
 import json
 import math
+import os
+import random
 import zipfile
+from argparse import Namespace
+from contextlib import contextmanager
 
+import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -139,3 +144,84 @@ def assert_same_bits(actual, expected):
     for name, value in expected.items():
         assert (actual[name].dtype, actual[name].shape) == (value.dtype, value.shape), name
         assert torch.equal(actual[name].flatten().view(torch.uint8), value.flatten().view(torch.uint8)), name
+
+
+def cut(path):
+    os.truncate(path, path.stat().st_size // 2)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def save_trainer_step(run, step, processes=1, **arguments):
+    """One step as the transformers Trainer lays it out. tests/heavy/checkpoints has the real Trainer write them."""
+    folder = run / f"checkpoint-{step}"
+    folder.mkdir(parents=True)
+    tensors, rate = weights(step), 1 / step
+    saved(folder / "model.safetensors", tensors)
+    (folder / "config.json").write_text('{"model_type": "llama", "transformers_version": "5.0.0"}')
+    (folder / "tokenizer.json").write_text('{"model": {}}')
+    arguments = {"save_only_model": False, "distributed_state": Namespace(num_processes=processes)} | arguments
+    saved(folder / "training_args.bin", Namespace(**arguments))
+    if not arguments["save_only_model"]:
+        state = {i: {"step": torch.tensor(float(step)), "exp_avg": each / 9} for i, each in enumerate(tensors.values())}
+        saved(folder / "optimizer.pt", {"state": state, "param_groups": [{"lr": rate, "params": list(state)}]})
+        saved(folder / "scheduler.pt", {"last_epoch": step, "_last_lr": [rate]})
+        generators = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": torch.get_rng_state()}
+        for name in [f"rng_state_{rank}.pth" for rank in range(processes)] if processes > 1 else ["rng_state.pth"]:
+            saved(folder / name, generators)
+    (folder / "trainer_state.json").write_text(json.dumps({"global_step": step, "log_history": [{"loss": math.nan}]}))
+    return folder
+
+
+@contextmanager
+def as_rank(rank, ranks):
+    """A process group in which nothing is sent, so that one process can play each rank in turn."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
+    try:
+        yield
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def save_rank_files(folder, tensors, mesh_shape, placements):
+    """What each rank writes with torch.save. torch cuts the shards; `placements` is asked for each tensor's."""
+    from torch.distributed.tensor import distribute_tensor, init_device_mesh
+
+    folder.mkdir(parents=True, exist_ok=True)
+    ranks, paths = math.prod(mesh_shape), []
+    for rank in range(ranks):
+        with as_rank(rank, ranks):
+            mesh = init_device_mesh("cpu", mesh_shape)
+            state = {
+                name: distribute_tensor(value, mesh, how, src_data_rank=None) if (how := placements(value)) else value
+                for name, value in tensors.items()
+            }
+            paths.append(saved(folder / f"model_world_size_{ranks}_rank_{rank}.pt", state))
+    return paths
+
+
+SIZES = {"vocab_size": 37, "hidden_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2, "intermediate_size": 9}
+TOKENS = {"bos_token_id": 1, "eos_token_id": 2}
+
+
+def pretrained(class_name, **settings):
+    import transformers
+
+    model_class = getattr(transformers, class_name)
+    return model_class(model_class.config_class(**SIZES | TOKENS | {"architectures": [class_name]} | settings))
+
+
+def loaded_from(folder, like, **options):
+    return type(like).from_pretrained(folder, use_kernels=False, **options)
+
+
+def prefixed(prefix, tensors):
+    return {prefix + name: value for name, value in tensors.items()}
+
+
+def without(state, *parts):
+    return {name: value for name, value in state.items() if not any(part in name for part in parts)}

@@ -1,3 +1,4 @@
+import argparse
 import json
 import socket
 import sys
@@ -6,16 +7,21 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+from torch.distributed.tensor import Shard
 
-from tests.checkpoints.making import save_zero, saved
-
-SIZES = {"vocab_size": 37, "hidden_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2, "intermediate_size": 9}
-TOKENS = {"bos_token_id": 1, "eos_token_id": 2}
-
-
-def pretrained(class_name, **settings):
-    model_class = getattr(transformers, class_name)
-    return model_class(model_class.config_class(**SIZES | TOKENS | settings))
+from tests.checkpoints.making import (
+    SIZES,
+    TOKENS,
+    cut,
+    edit_json,
+    prefixed,
+    pretrained,
+    save_rank_files,
+    save_zero,
+    saved,
+    swap,
+    without,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -35,10 +41,6 @@ def fit_llama(run, tmp_path, llama):
         return run("fit", saved(tmp_path / "pytorch_model.bin", state))
 
     return fit
-
-
-def without(state, *parts):
-    return {name: value for name, value in state.items() if not any(part in name for part in parts)}
 
 
 @pytest.mark.parametrize(
@@ -149,6 +151,68 @@ def test_transformers_loads_a_merged_model(run, tmp_path, options):
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), atol=0, rtol=0)
 
 
+def test_nested_weights_fail_only_under_the_name_that_from_pretrained_loads(run, fit_llama, llama, tmp_path):
+    fit_llama({"net": llama.state_dict(), "epoch": 3}).assert_fault("nested-state", "`net`")
+    wrapped = fit_llama({"state_dict": prefixed("lm.", llama.state_dict())})
+    assert wrapped.codes == ["nested-state", "key-prefix"]
+    own_name = run("fit", saved(tmp_path / "last.pt", {"net": llama.state_dict(), "epoch": 3}))
+    assert (own_name.status, own_name.codes) == (0, ["load-hint"])
+
+
+def test_a_pickle_that_weights_only_refuses(fit_llama, llama):
+    fit_llama(llama.state_dict() | {"args": argparse.Namespace()}).assert_fault("unloadable-file", "argparse.Namespace")
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_distributed_tensors_are_no_model(run, llama, tmp_path, ranks):
+    first, *_ = save_rank_files(tmp_path, llama.state_dict(), (ranks,), lambda _: [Shard(0)])
+    llama.config.save_pretrained(tmp_path)
+    run("fit", tmp_path).assert_healthy()
+    first.rename(tmp_path / "pytorch_model.bin")
+    run("fit", tmp_path).assert_fault("one-rank-shard" if ranks > 1 else "unloadable-file", "DTensor")
+
+
+def test_one_ranks_rows_as_plain_tensors(fit_llama, llama):
+    fit_llama({name: value.chunk(4)[0] for name, value in llama.state_dict().items()}).assert_fault("one-rank-shard")
+
+
+def test_a_transposed_weight(fit_llama, llama):
+    state, name = llama.state_dict(), "model.layers.2.mlp.down_proj.weight"
+    fit_llama(state | {name: state[name].T}).assert_fault("transposed", name)
+
+
+@pytest.mark.parametrize("task", ["SequenceClassification", "TokenClassification"])
+def test_the_head_of_another_task_is_no_prefix(fit_llama, task):
+    result = fit_llama(pretrained(f"LlamaFor{task}").state_dict())
+    assert result.codes == ["missing-head", "unused-head"]
+
+
+def test_unused_keys_are_a_fault_only_inside_the_models_layers(fit_llama, llama):
+    extras = {
+        "vision.proj.weight": torch.ones(2, 2),
+        "model.layers.0.input_layernorm.num_batches_tracked": torch.ones(1),
+    }
+    result = fit_llama(llama.state_dict() | extras)
+    assert (result.status, result.codes) == (0, ["stale-buffers", "unused-keys"])
+    biases = {f"model.layers.{layer}.self_attn.q_proj.bias": torch.ones(16) for layer in range(4)}
+    fit_llama(llama.state_dict() | biases).assert_fault("unexpected-keys", "q_proj.bias")
+
+
+def test_the_files_are_judged_as_from_pretrained_reads_them(run, llama, tmp_path):
+    llama.save_pretrained(tmp_path, max_shard_size="9KB")
+    first, second, *_ = sorted(tmp_path.glob("model-*"))
+    swap(first, second)
+    cut(tmp_path / "generation_config.json")
+    run("fit", tmp_path).assert_healthy()
+    edit_json(tmp_path / "model.safetensors.index.json", metadata=None)
+    assert "unloadable-file" in run("fit", tmp_path).codes
+    saved(tmp_path / "model.safetensors", llama.state_dict())
+    run("fit", tmp_path).assert_healthy()
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text(), encoding="utf-8-sig")
+    run("fit", tmp_path).assert_fault("unloadable-file", "config.json", "byte-order mark")
+
+
 FACTORIES = """
 import json
 import torch
@@ -167,6 +231,11 @@ def build(config):
         for _ in range(json.load(file)["layers"]):
             attention = nn.ModuleDict({name: nn.Linear(13, 29, bias=False) for name in "qk"})
             model.layers.append(nn.ModuleDict({"attn": attention, "mlp": nn.Linear(13, 29)}))
+    return model
+
+def tied():
+    model = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)), nn.Embedding(3, 2), nn.Linear(2, 3))
+    model[2].weight = model[1].weight
     return model
 
 def broken():
@@ -189,3 +258,19 @@ def test_a_factory_is_given_the_configs_path(run, tmp_path, monkeypatch):
     run("fit", "run", "--model", "own_models:broken").assert_usage_error("KeyError: 'width'")
     run("fit", "run", "--model", "own_models:absent").assert_usage_error("has no absent")
     run("fit", "run", "--model", "own_models").assert_usage_error("module:factory")
+
+
+def test_a_torch_file_is_judged_as_a_strict_load_state_dict_does(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / "own.py").write_text(FACTORIES)
+    table = torch.ones(3, 2)
+    old = {"0.weight_g": torch.ones(2, 1), "0.weight_v": torch.ones(2, 2), "0.bias": torch.ones(2)}
+    state = old | {"1.weight": table, "2.weight": table, "2.bias": torch.ones(3)}
+
+    def fit(name, content):
+        return run("fit", saved(tmp_path / name, content), "--model", f"{tmp_path}/own.py:tied")
+
+    fit("w.pt", state).assert_healthy()
+    fit("w.pt", state | {"epoch": 3}).assert_fault("unexpected-keys", "epoch")
+    fit("w.pt", without(state, "2.weight")).assert_fault("missing-keys", "2.weight")
+    fit("w.safetensors", without(state, "2.weight")).assert_healthy()

@@ -46,7 +46,7 @@ def test_a_wrong_index(run, tmp_path, change, code, words):
     path = tmp_path / "model.safetensors.index.json"
     index = json.loads(path.read_text())
     change(index)
-    path.write_text(json.dumps(index), encoding="utf-8-sig")
+    path.write_text(json.dumps(index))
     run("verify", path).assert_fault(code, words)
 
 

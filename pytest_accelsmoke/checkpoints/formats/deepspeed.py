@@ -37,7 +37,7 @@ class _Save:
 
 
 def read_deepspeed(folder: Path, checkpoint: Checkpoint) -> None:
-    checkpoint.format = "DeepSpeed"
+    checkpoint.format, checkpoint.has_optimizer = "DeepSpeed", True
     save = _Save(folder)
     _refuse_by_names(folder)
     _list_files(save, checkpoint)
@@ -49,7 +49,7 @@ def read_deepspeed(folder: Path, checkpoint: Checkpoint) -> None:
     if any_failure(checkpoint.findings):
         return
     first, shards = save.models[0], save.shards.get(0, [])
-    checkpoint.buffers = first.buffers
+    checkpoint.buffers, checkpoint.step = first.buffers, first.step
     if save.is_pipeline:
         _add_pipeline_weights(save, checkpoint)
     elif shards and shards[0].stage:

@@ -98,7 +98,7 @@ def parse_optimizer_file(file: TorchFile, checkpoint: Checkpoint) -> OptimizerFi
         ranks=max(counts),
         flat=flat,
         gaps=None if gaps is None else [[as_sizes([gap])[0] for gap in group] for group in gaps],
-        step=_optimizer_step(file, inner, state.get("base_optimizer_state_step")),
+        step=optimizer_step(file, inner, state.get("base_optimizer_state_step")),
         has_experts=len(counts) > 1,
     )
 
@@ -109,7 +109,7 @@ def _early_stage(value: Any) -> int:
     return 1 if label in (1, "optimizer_states") else 2
 
 
-def _optimizer_step(file: TorchFile, inner: Any, shared_step: Any) -> int | None:
+def optimizer_step(file: TorchFile, inner: Any, shared_step: Any = None) -> int | None:
     """Optimizers keep it per parameter or per group; an elastic checkpoint keeps a plain list of the states."""
     holders = [*inner.get("state", {}).values(), *inner.get("param_groups", [])] if isinstance(inner, dict) else inner
     values = [shared_step, *(holder.get("step") for holder in holders or () if isinstance(holder, dict))]

@@ -1,7 +1,6 @@
 """`torch.distributed.checkpoint`: a pickled `.metadata`, and per rank a file of small torch archives."""
 
 import io
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,9 +10,9 @@ from pytest_accelsmoke.checkpoints.findings import Damage, finding
 from pytest_accelsmoke.checkpoints.formats import pickles
 from pytest_accelsmoke.checkpoints.formats.opening import as_sizes, check_header_size, file_beside, file_kind, reading
 from pytest_accelsmoke.checkpoints.formats.rank_checks import odd_steps
-from pytest_accelsmoke.checkpoints.formats.state_dicts import Key, is_moment, pick_weights
+from pytest_accelsmoke.checkpoints.formats.state_dicts import Key, is_moment, names_optimizer, pick_weights
 from pytest_accelsmoke.checkpoints.formats.torch_file import first_bytes, has_varied_values, read_zip
-from pytest_accelsmoke.checkpoints.tensors import Block, Checkpoint, Shape, Tensor
+from pytest_accelsmoke.checkpoints.tensors import Block, Checkpoint, Shape, Tensor, lies_within
 from pytest_accelsmoke.dtypes import DTYPES
 from pytest_accelsmoke.results import Finding
 
@@ -62,6 +61,7 @@ def read_distributed(folder: Path, checkpoint: Checkpoint, with_blocks: bool) ->
         metadata = pickles.load(io.BytesIO(index.read_bytes())).state
         declared = _declared_tensors(metadata, checkpoint)
         files = _chunks_by_file(index, metadata)
+        checkpoint.has_optimizer = any(map(names_optimizer, metadata["state_dict_metadata"]))
         paths = metadata.get("planner_data") or {}
         keys: dict[Key, str] = {_key(paths.get(name, [name])): name for name in declared}
     checkpoint.files.append(index)
@@ -143,7 +143,7 @@ class _ChunkReader:
                 if (whole := self._declared.get(chunk.name)) is None:
                     continue
                 part = file.tensor(file.root, chunk.name)
-                if part is None or part.dtype != whole.dtype or not _lies_within(chunk.origin, part.shape, whole.shape):
+                if part is None or part.dtype != whole.dtype or not lies_within(chunk.origin, part.shape, whole.shape):
                     raise Damage("index-mismatch", path, f"holds another tensor in place of {chunk.name}", chunk.name)
                 if part.numel:
                     self._blocks[chunk.name][chunk.origin] = part.blocks[0]
@@ -171,15 +171,4 @@ class _ChunkReader:
         if (covered := sum(block.numel for block in blocks.values())) != whole.numel:
             index = self._checkpoint.files[0]
             raise Damage("index-mismatch", index, f"has chunks for {covered} of {whole.numel} values of {name}", name)
-        origins = sorted(blocks)
-        by_rows = all(block.shape[1:] == whole.shape[1:] for block in blocks.values())
-        ordered = tuple(blocks[origin] for origin in origins)
-        return Tensor(whole.dtype, whole.shape, ordered, None if by_rows else tuple(origins))
-
-
-def _lies_within(origin: Shape, part: Shape, whole: Shape) -> bool:
-    if not math.prod(part):
-        return True
-    return len(origin) == len(part) == len(whole) and all(
-        o + p <= w for o, p, w in zip(origin, part, whole, strict=True)
-    )
+        return Tensor.of_chunks(whole.dtype, whole.shape, blocks)

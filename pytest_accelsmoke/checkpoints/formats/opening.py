@@ -1,6 +1,7 @@
 """Opening a checkpoint's file: telling its format by the first bytes, and turning any trouble into `Damage`."""
 
 import json
+import re
 import stat
 import struct
 from collections.abc import Iterator
@@ -9,9 +10,10 @@ from pathlib import Path
 from typing import Any, Literal
 from zipfile import BadZipFile
 
-from pytest_accelsmoke.checkpoints.findings import Damage
-from pytest_accelsmoke.checkpoints.tensors import Shape
-from pytest_accelsmoke.text import decode, size_text
+from pytest_accelsmoke.checkpoints.findings import Damage, finding
+from pytest_accelsmoke.checkpoints.formats.foreign import START_BYTES, foreign_format
+from pytest_accelsmoke.checkpoints.tensors import Checkpoint, Shape
+from pytest_accelsmoke.text import size_text
 
 # The limit of the safetensors library, applied to every kind of index.
 MAX_HEADER_BYTES = 100_000_000
@@ -31,6 +33,7 @@ _MALFORMED = (
     EOFError,
     BadZipFile,
     struct.error,
+    re.error,
 )
 
 
@@ -52,17 +55,19 @@ def file_kind(path: Path) -> FileKind:
         if not stat.S_ISREG(path.stat().st_mode):
             raise Damage("unreadable-file", path, "is not a regular file")
         with path.open("rb") as file:
-            start = file.read(256)
+            start = file.read(START_BYTES)
     if not start:
         raise Damage("empty-file", path, "has 0 bytes")
     # A safetensors length may begin with any byte, `<` and `{` included, so it is told first.
     if start[4:9] == b"\0\0\0\0{":
         return "safetensors"
+    if description := foreign_format(path, start):
+        raise other_format(path, description)
     if start.startswith(b"PK\3\4"):
         return "zip"
     if start.startswith(b"\x80"):
         return "legacy" if b"\x8a\x0a\x6c\xfc\x9c\x46" in start[:20] else "pickle"
-    text = decode(start).lstrip().lower()
+    text = start.decode(json.detect_encoding(start), errors="replace").lstrip().lower()
     if text.startswith("version https://git-lfs"):
         raise Damage("lfs-pointer", path, "is only the pointer")
     if text.startswith("<") and text[:9].replace("\n", "").isprintable():
@@ -76,6 +81,11 @@ def file_kind(path: Path) -> FileKind:
     raise foreign_file(path, "zeros" if not any(start[:9]) else repr(start[:9]))
 
 
+def other_format(path: Path, description: str) -> Damage:
+    fix = "Check it with the tool that wrote it, or give the safetensors or torch file that it was made from."
+    return Damage("unsupported-layout", path, f"is {description}, a format that is not read", fix=fix)
+
+
 def foreign_file(path: Path, start: str) -> Damage:
     return Damage("damaged-header", path, f"is neither safetensors nor a torch file (it starts with {start})")
 
@@ -85,11 +95,28 @@ def check_header_size(path: Path, size: int) -> None:
         raise Damage("damaged-header", path, f"has an index of {size_text(size)}, past the limit of 100 MB")
 
 
-def read_json(path: Path) -> Any:
-    file_kind(path)
+def read_json(path: Path, checkpoint: Checkpoint) -> dict[str, Any]:
+    """Read a JSON object. Its loader takes plain UTF-8 alone, so any other encoding is noted as a loader's fault."""
     with reading(path):
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise Damage("unreadable-file", path, "is not a regular file")
         check_header_size(path, path.stat().st_size)
-        return json.loads(decode(path.read_bytes()))
+        data = path.read_bytes()
+        try:
+            content = json.loads(data)
+        except ValueError as error:
+            if not data or data.lstrip().startswith((b"<", b"version https")):
+                file_kind(path)  # It names an empty file, a web page and a Git LFS pointer.
+            if not data.rstrip().endswith(b"}") and data.lstrip().startswith(b"{"):
+                raise Damage("cut-off-file", path, f"ends after {len(data)} bytes, inside its JSON") from None
+            raise Damage("damaged-header", path, f"is not JSON ({error})") from None
+    if not isinstance(content, dict):
+        raise Damage("damaged-header", path, "holds no JSON object")
+    if (encoding := json.detect_encoding(data)) != "utf-8":
+        how = "starts with a byte-order mark" if encoding == "utf-8-sig" else f"is in {encoding.upper()}"
+        fix = "Save it as UTF-8 without a byte-order mark."
+        checkpoint.loader_faults.append(finding("unloadable-file", f"{path.name} {how}", path, fix=fix))
+    return content
 
 
 def as_sizes(values: Any) -> Shape:

@@ -34,9 +34,22 @@ class Stub:
     # What was put into it, if it is some kind of dict.
     items: dict[Any, Any] = field(default_factory=dict)
 
+    @property
+    def attributes(self) -> Any:
+        return attributes_of(self.state)
 
-def load(stream: IO[bytes], persistent_ids: list[Any] | None = None) -> Any:
-    """The next pickle in `stream`. Each persistent id becomes the argument of a Stub, and is added to the list."""
+
+def attributes_of(state: Any) -> Any:
+    """Return an object's attributes by name. One with slots is pickled as a pair: its `__dict__`, then the slots."""
+    return (state[0] or {}) | state[1] if isinstance(state, tuple) and len(state) == 2 else state
+
+
+def load(stream: IO[bytes], persistent_ids: list[Any] | None = None, needs: set[str] | None = None) -> Any:
+    """Read the next pickle in `stream`. Each persistent id becomes the argument of a Stub, and is added to the list.
+
+    `needs` receives what a restricted unpickler would have to allow: each `module.name`, and any protocol above 3.
+    """
+    needs = set() if needs is None else needs
     stack: list[Any] = []
     below_marks: list[list[Any]] = []
     memo: dict[Any, Any] = {}
@@ -59,6 +72,10 @@ def load(stream: IO[bytes], persistent_ids: list[Any] | None = None) -> Any:
             marked, stack = stack, below_marks.pop()
             _apply_to_marked(name, marked, stack)
         else:
+            if name == "GLOBAL":
+                needs.add(str(argument).replace(" ", "."))
+            elif name == "PROTO" and argument not in (2, 3):
+                needs.add(f"pickle protocol {argument}")
             _apply(name, argument, stack)
         if count > MAX_OPERATIONS:
             raise ValueError(f"more than {MAX_OPERATIONS} pickle operations")

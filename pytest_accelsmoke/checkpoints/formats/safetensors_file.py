@@ -36,7 +36,7 @@ def read_safetensors(path: Path, checkpoint: Checkpoint) -> dict[str, Tensor]:
     checkpoint.storages += storages.values()
     checkpoint.dropped_ties |= ties
     checkpoint.opaque |= {name for name, tensor in tensors.items() if tensor is None}
-    checkpoint.could_not_check("changed bytes: safetensors has no checksum, so only NaN and infinity would show")
+    checkpoint.could_not_check("changed bytes: safetensors has no checksum, so only NaN, infinity and zeros would show")
     return {name: tensor for name, tensor in tensors.items() if tensor}
 
 

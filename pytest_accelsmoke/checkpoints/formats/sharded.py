@@ -1,37 +1,54 @@
 """A single file of either format, and the index that transformers writes for several."""
 
-import re
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 from pytest_accelsmoke.checkpoints.findings import Damage, any_failure, finding
+from pytest_accelsmoke.checkpoints.formats.file_names import is_loaders_name, weights_name
 from pytest_accelsmoke.checkpoints.formats.opening import file_beside, file_kind, read_json, reading
 from pytest_accelsmoke.checkpoints.formats.safetensors_file import read_safetensors
-from pytest_accelsmoke.checkpoints.formats.state_dicts import named_tensors
+from pytest_accelsmoke.checkpoints.formats.state_dicts import named_tensors, names_optimizer, recorded_step
 from pytest_accelsmoke.checkpoints.formats.torch_file import read_torch_file
 from pytest_accelsmoke.checkpoints.keys import fold, listed
 from pytest_accelsmoke.checkpoints.tensors import Checkpoint, Tensor
 from pytest_accelsmoke.results import Finding
 from pytest_accelsmoke.text import counted
 
-SHARD_NAME = re.compile(r"(?P<stem>.+)-(?P<number>\d{1,6})-of-(?P<total>\d{1,6})\.(?P<suffix>safetensors|bin)")
-
 
 def read_single_file(path: Path, checkpoint: Checkpoint) -> dict[str, Tensor]:
-    if file_kind(path) == "safetensors":
-        checkpoint.format = "safetensors"
-        return read_safetensors(path, checkpoint)
-    checkpoint.format = "torch"
-    file = read_torch_file(path, checkpoint)
-    with reading(path):
-        return named_tensors(file, file.root, checkpoint, unwrap=True)
+    is_safetensors = file_kind(path) == "safetensors"
+    checkpoint.format = "safetensors" if is_safetensors else "torch"
+    if is_safetensors:
+        tensors, refused = read_safetensors(path, checkpoint), []
+    else:
+        file = read_torch_file(path, checkpoint)
+        with reading(path):
+            tensors, refused = named_tensors(file, file.root, checkpoint, unwrap=True), file.refused_by_weights_only
+            checkpoint.step = recorded_step(file)
+        if isinstance(file.root, dict):
+            checkpoint.entries |= {entry for entry in file.root if isinstance(entry, str)}
+        checkpoint.has_optimizer = bool(checkpoint.moments) or any(map(names_optimizer, checkpoint.entries))
+    if is_loaders_name(path.name) and is_safetensors != (path.suffix == ".safetensors"):
+        detail = f"{path.name} is a {checkpoint.format} file, and from_pretrained goes by the suffix"
+        checkpoint.loader_faults.append(finding("unloadable-file", detail, path, fix="Give it its format's name."))
+    elif is_loaders_name(path.name) and refused:
+        checkpoint.loader_faults.append(weights_only_finding(path, refused))
+    return tensors
+
+
+def weights_only_finding(path: Path, refused: list[str]) -> Finding:
+    detail = f"{path.name} is loaded with weights_only=True, which does not allow {listed(refused, 3)}"
+    return finding("unloadable-file", detail, path, fix="Save it again with only tensors and plain Python values.")
 
 
 def read_index(index: Path, checkpoint: Checkpoint) -> None:
-    content = read_json(index)
-    if not isinstance(content, dict) or not isinstance(content.get("weight_map"), dict) or not content["weight_map"]:
+    content = read_json(index, checkpoint)
+    if not isinstance(content.get("weight_map"), dict) or not content["weight_map"]:
         raise Damage("damaged-header", index, "is no index of shards, since it has no weight_map")
+    if is_loaders_name(index.name) and not isinstance(content.get("metadata"), dict):
+        detail = f'{index.name} has no "metadata" object, which from_pretrained needs'
+        checkpoint.loader_faults.append(finding("unloadable-file", detail, index, fix='Add "metadata": {} to it.'))
     promised = defaultdict(set)
     with reading(index):
         for name, file_name in content["weight_map"].items():
@@ -70,18 +87,24 @@ def _judge_shard(shard: Path, held: dict[Path, set[str]], promised: dict[Path, s
     return finding("index-mismatch", detail, shard, min(extra))
 
 
+def single_file_beside(index: Path) -> Path | None:
+    """Return the whole file of the same name as an index, which transformers loads in its place."""
+    name = weights_name(index.name)
+    return single if name and name.is_index and (single := index.with_name(name.single_file)).exists() else None
+
+
 def _unlisted_files(index: Path, shards: dict[Path, set[str]]) -> list[Finding]:
     findings: list[Finding] = []
-    single = index.with_name(index.name.removesuffix(".index.json"))
-    if single != index and single not in shards and single.exists():
+    if (single := single_file_beside(index)) and single not in shards:
         detail = f"transformers would load {single.name}, not the shards of {index.name}"
         findings.append(finding("stray-file", detail, single))
-    series = {match.group("stem", "total", "suffix") for shard in shards if (match := SHARD_NAME.fullmatch(shard.name))}
+    own = weights_name(index.name)
+    series = {weights_name(shard.name) for shard in shards}
     for path in sorted(index.parent.iterdir()):
-        if path not in shards and (match := SHARD_NAME.fullmatch(path.name)):
-            if match.group("stem", "total", "suffix") in series:
+        if path not in shards and (name := weights_name(path.name)) and name.shards is not None:
+            if name in series:
                 findings.append(finding("index-mismatch", f"{index.name} does not list {path.name}", path))
-            elif f"{match['stem']}.{match['suffix']}" == single.name:
+            elif own and name.single_file == own.single_file:
                 findings.append(finding("stray-file", f"{path.name} is left from another save", path, severity="note"))
     return findings
 

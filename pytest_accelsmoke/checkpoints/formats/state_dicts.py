@@ -6,6 +6,7 @@ from typing import Any
 
 from pytest_accelsmoke.checkpoints.causes import WRAPPERS
 from pytest_accelsmoke.checkpoints.formats.pickles import Stub
+from pytest_accelsmoke.checkpoints.formats.sharded_tensors import is_distributed, local_tensors, rank_part
 from pytest_accelsmoke.checkpoints.formats.torch_file import TorchFile
 from pytest_accelsmoke.checkpoints.keys import listed
 from pytest_accelsmoke.checkpoints.tensors import Checkpoint, Tensor
@@ -18,7 +19,9 @@ Key = tuple[str, ...]
 _TRAINING_STATE = re.compile(
     r"optim\w*|opt|\w*_optim\w*|\w*(scheduler|scaler)\w*|\w*rng\w*|callbacks|loops|train_state|dataloader"
 )
-_MOMENT = re.compile(r"exp_avg|momentum_buffer")
+# What torch's optimizers, Adafactor and the 8-bit ones keep for each parameter.
+_MOMENT = re.compile(r"exp_avg|momentum_buffer|^(exp_inf|square_avg|grad_avg|acc_delta|(row|col)_var|absmax[12])$")
+_STEP_ENTRIES = ("global_step", "global_steps", "step", "iteration", "iter_num")
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 
 
@@ -73,13 +76,26 @@ def _name_weights(keys: list[Key]) -> tuple[str, dict[Key, str]]:
     while keys:
         nested = {key[depth] for key in keys if len(key) > depth + 1}
         entry = next((name for name in WRAPPERS if name in nested), None)
-        if entry is None and len(nested) == 1 and all(len(key) == depth + 2 for key in keys):
-            (entry,) = nested
-        if entry is None:
+        if (entry := entry or _only_holder(keys, depth)) is None:
             break
         keys = [key for key in keys if len(key) > depth + 1 and key[depth] == entry]
         depth += 1
     return ".".join(keys[0][:depth]) if keys else "", {key: ".".join(key[depth:]) or "tensor" for key in keys}
+
+
+def _only_holder(keys: list[Key], depth: int) -> str | None:
+    """The entry of any name that holds the weights, such as `app` in torch's tutorial on distributed checkpoints."""
+    nested = [key for key in keys if len(key) > depth + 1]
+    beside = [key[depth] for key in keys if len(key) == depth + 1]
+    # Dotted names show that this level is the state dict itself, and that what is nested is some extra state.
+    if any("." in name or name in ("weight", "bias") for name in beside):
+        return None
+    holders = {key[depth] for key in nested if set(key[depth + 1 : -1]) & set(WRAPPERS)}
+    if not holders and not beside and all(len(key) == depth + 2 for key in nested):
+        holders = {key[depth] for key in nested}
+    elif not holders and len({key[:-1] for key in nested if "." in key[-1]}) == 1:
+        holders = {key[depth] for key in nested if "." in key[-1]}
+    return holders.pop() if len(holders) == 1 else None
 
 
 def pick_weights(keys: list[Key], checkpoint: Checkpoint) -> dict[Key, str]:
@@ -98,17 +114,27 @@ def _entry_beside(key: Key, wrapper: str) -> str:
 
 
 def _is_training_state(key: Key) -> bool:
-    return any(_TRAINING_STATE.fullmatch(part) for part in key[:-1][:2])
+    return any(_TRAINING_STATE.fullmatch(part) for part in key[:-1][:3])
 
 
 def is_moment(key: Key) -> bool:
-    return bool(key and _MOMENT.search(key[-1]))
+    return bool(key and (_MOMENT.search(key[-1]) or (key[-1] == "sum" and "state" in key)))
+
+
+def names_optimizer(entry: str) -> bool:
+    return bool(re.search(r"(^|[._])(optim\w*|opt|param_groups)(\.|$)", entry))
+
+
+def recorded_step(file: TorchFile) -> int | None:
+    """Return the training step that a trainer saved beside the weights."""
+    values = (file.root.get(entry) for entry in _STEP_ENTRIES if isinstance(file.root, dict))
+    return next((step for step in map(file.number, values) if step is not None), None)
 
 
 def add_moments(file: TorchFile, value: Any, checkpoint: Checkpoint) -> None:
     for key, entry in tensor_entries(value).items():
-        if is_moment(key) and (tensor := file.tensor(entry)):
-            checkpoint.moments.append((".".join(key), tensor))
+        if is_moment(key):
+            checkpoint.moments += [(".".join(key), tensor) for tensor in local_tensors(file, entry)]
 
 
 def named_tensors(file: TorchFile, value: Any, checkpoint: Checkpoint, unwrap: bool = False) -> dict[str, Tensor]:
@@ -120,5 +146,13 @@ def named_tensors(file: TorchFile, value: Any, checkpoint: Checkpoint, unwrap: b
         names = pick_weights(list(entries), checkpoint)
         add_moments(file, value, checkpoint)
     tensors = {name: file.tensor(entries[key], name) for key, name in names.items()}
+    for key, name in names.items():
+        if is_distributed(entries[key]):
+            checkpoint.distributed.add(name)
+            part = rank_part(file, entries[key], name)
+            if part and part.is_whole:
+                (tensors[name],) = part.pieces.values()
+            else:  # The values can still be scanned.
+                checkpoint.moments += [(name, tensor) for tensor in local_tensors(file, entries[key])]
     checkpoint.opaque |= {name for name, tensor in tensors.items() if tensor is None}
     return {name: tensor for name, tensor in tensors.items() if tensor}

@@ -4,6 +4,7 @@ import io
 import math
 import mmap
 import os
+import re
 import struct
 import zipfile
 import zlib
@@ -14,7 +15,15 @@ from typing import IO, Any, cast
 
 from pytest_accelsmoke.checkpoints.findings import Damage
 from pytest_accelsmoke.checkpoints.formats import pickles
-from pytest_accelsmoke.checkpoints.formats.opening import as_sizes, check_header_size, file_kind, foreign_file, reading
+from pytest_accelsmoke.checkpoints.formats.foreign import foreign_archive
+from pytest_accelsmoke.checkpoints.formats.opening import (
+    as_sizes,
+    check_header_size,
+    file_kind,
+    foreign_file,
+    other_format,
+    reading,
+)
 from pytest_accelsmoke.checkpoints.formats.pickles import Stub
 from pytest_accelsmoke.checkpoints.tensors import Block, Checkpoint, Shape, Storage, Tensor
 from pytest_accelsmoke.dtypes import DTYPES, DType
@@ -28,6 +37,10 @@ _BY_STORAGE_CLASS = {dtype.storage_class: dtype for dtype in DTYPES.values() if 
 _OTHER_ELEMENT_SIZES = {"ComplexDoubleStorage": 16, "QInt32Storage": 4}
 _PLAIN_TENSORS = {"_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_npu_tensor"}
 _HOLDING_A_TENSOR = {"_rebuild_parameter", "_rebuild_parameter_with_state", "_rebuild_device_tensor_from_cpu_tensor"}
+_WEIGHTS_ONLY = re.compile(
+    r"collections\.(OrderedDict|Counter)|_codecs\.encode|(builtins|__builtin__)\.(set|bytearray|complex)"
+    r"|torch\.(?!nn\.modules\.|optim\.).*"
+)
 _SCALAR_FORMATS = {"float32": "<f", "float64": "<d", "int64": "<q", "int32": "<i"}
 
 
@@ -39,6 +52,13 @@ class TorchFile:
     storages: dict[str, Storage]
     # The file's stem when it was saved. "archive" if it had none, and None in the legacy format.
     saved_as: str | None = None
+    # The classes and functions that its pickle calls for.
+    needs: frozenset[str] = frozenset()
+
+    @property
+    def refused_by_weights_only(self) -> list[str]:
+        """What `torch.load(weights_only=True)` would stop at. Names that some release of torch allows are left out."""
+        return sorted(name for name in self.needs if not _WEIGHTS_ONLY.fullmatch(name))
 
     def tensor(self, value: Any, name: str | None = None) -> Tensor | None:
         """The tensor that a value of the pickle stands for; None if it is no dense tensor."""
@@ -100,6 +120,8 @@ def read_torch_file(path: Path, checkpoint: Checkpoint) -> TorchFile:
             file = read_zip(path, stream)
         elif kind == "legacy":
             file = _read_legacy(path, stream)
+        elif kind == "pickle" and os.pread(stream.fileno(), 1, path.stat().st_size - 1) == b".":
+            raise other_format(path, "a plain pickle, which torch.save did not write")
         else:
             raise foreign_file(path, f"the marks of {kind}")
     if kind == "legacy":
@@ -122,10 +144,12 @@ def read_zip(path: Path, stream: IO[bytes], base: int = 0) -> TorchFile:
         if stream.read(4) == b"PK\5\6":
             raise Damage("damaged-header", path, "has a damaged zip directory") from None
         raise Damage("cut-off-file", path, f"ends after {base + end} bytes, without its zip directory") from None
+    if description := foreign_archive([member.filename for member in members]):
+        raise other_format(path, description)
     saved_as = members[0].filename.partition("/")[0]
     named = {member.filename.removeprefix(f"{saved_as}/"): member for member in members}
     if any(member.compress_type != zipfile.ZIP_STORED for member in members):
-        raise Damage("unsupported-layout", path, "is a compressed zip (TorchScript, or packed again)")
+        raise Damage("unsupported-layout", path, "is a compressed zip, so it was packed again")
     # After set_crc32_options(False) every CRC is 0.
     has_crcs = named["data.pkl"].CRC != 0
     storages = {}
@@ -149,21 +173,24 @@ def read_zip(path: Path, stream: IO[bytes], base: int = 0) -> TorchFile:
 
     if "byteorder" in storages and content("byteorder") == b"big":
         raise Damage("unsupported-layout", path, "was saved on a big-endian machine")
-    return TorchFile(path, _parse(content("data.pkl")), storages, saved_as)
+    root, needs = _parse(content("data.pkl"))
+    return TorchFile(path, root, storages, saved_as, needs)
 
 
 # The ranks of one save mostly write the same pickle, byte for byte.
 @lru_cache(maxsize=2)
-def _parse(data: bytes) -> Any:
-    return pickles.load(io.BytesIO(data))
+def _parse(data: bytes) -> tuple[Any, frozenset[str]]:
+    needs: set[str] = set()
+    return pickles.load(io.BytesIO(data), needs=needs), frozenset(needs)
 
 
 def _read_legacy(path: Path, file: IO[bytes]) -> TorchFile:
     # A map never reads more than is there, whatever length a damaged pickle claims.
     with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
         references: list[Any] = []
+        needs: set[str] = set()
         try:
-            _, _, system, root, keys = (pickles.load(cast(IO[bytes], mapped), references) for _ in range(5))
+            _, _, system, root, keys = (pickles.load(cast(IO[bytes], mapped), references, needs) for _ in range(5))
         except ValueError:
             if mapped.tell() == len(mapped):
                 raise Damage("cut-off-file", path, "ends inside its index") from None
@@ -188,7 +215,7 @@ def _read_legacy(path: Path, file: IO[bytes]) -> TorchFile:
             raise ValueError(f"storage {key} has another length than the index says")
         storages[key] = Storage(path, position + 8, count * element_size)
         position += 8 + count * element_size
-    return TorchFile(path, root, storages)
+    return TorchFile(path, root, storages, needs=frozenset(needs))
 
 
 def _element_size(storage_class: str) -> int:
