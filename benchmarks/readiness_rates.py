@@ -14,9 +14,9 @@ import torch
 from commands import row
 
 from pytest_accelsmoke.backends.registry import backend_for
-from pytest_accelsmoke.runner import execution, loading
-from pytest_accelsmoke.runner.assignment import Assignment
-from pytest_accelsmoke.runner.jobs import Job, check_named
+from pytest_accelsmoke.checks.suite import Job, check_named
+from pytest_accelsmoke.worker import execution, loading
+from pytest_accelsmoke.worker.assignment import Assignment
 
 LOOP_SECONDS, BURN_SECONDS = 0.03, 1.0
 

@@ -14,10 +14,10 @@ if TYPE_CHECKING:
 ENTRY_POINT_GROUP = "accelsmoke.backends"
 
 _BUILT_IN = {
-    "cuda": "cuda.CudaBackend",
-    "tpu": "xla.TpuBackend",
-    "xla": "xla.XlaBackend",
-    "npu": "npu.NpuBackend",
+    "cuda": "nvidia.backend.CudaBackend",
+    "tpu": "tpu.xla.TpuBackend",
+    "xla": "tpu.xla.XlaBackend",
+    "npu": "ascend.backend.NpuBackend",
     "cpu": "cpu.CpuBackend",
 }
 
@@ -38,14 +38,14 @@ def backend_for(kind: str) -> Backend:
         kind = _kind_on_this_machine()
     if kind not in _BUILT_IN:
         return _added_backend(kind)
-    name = "torchtpu.TorchTpuBackend" if kind == "tpu" and uses_torch_tpu() else _BUILT_IN[kind]
-    module, _, class_name = name.partition(".")
+    name = "tpu.torchtpu.TorchTpuBackend" if kind == "tpu" and uses_torch_tpu() else _BUILT_IN[kind]
+    module, _, class_name = name.rpartition(".")
     backend: Backend = getattr(importlib.import_module(f"{__package__}.{module}"), class_name)()
     return backend
 
 
 def _kind_on_this_machine() -> str:
-    from pytest_accelsmoke.host.accelerators import present_kind
+    from pytest_accelsmoke.backends.tpu.chips import present_kind
 
     if kind := present_kind():
         return kind

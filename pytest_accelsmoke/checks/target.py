@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, NoReturn
 from pytest_accelsmoke.backends.base import DTYPES, Backend, Traits
 from pytest_accelsmoke.checks import compare
 from pytest_accelsmoke.checks.spec import NotApplicable, RanOnHost
+from pytest_accelsmoke.process import server
 from pytest_accelsmoke.results import Finding
-from pytest_accelsmoke.runner import serving
 
 if TYPE_CHECKING:
     import torch
@@ -43,10 +43,10 @@ class Target:
     seen: Observations = field(default_factory=Observations)
 
     def step(self, name: str) -> None:
-        serving.step(name)
+        server.step(name)
 
     def still_working(self, progress: str) -> None:
-        serving.step(progress, restarts_clock=True)
+        server.step(progress, restarts_clock=True)
 
     def skip(self, reason: str) -> NoReturn:
         raise NotApplicable(reason)

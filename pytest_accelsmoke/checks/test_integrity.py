@@ -1,8 +1,8 @@
 """Memory keeps what is written, and large computations show no silent corruption."""
 
 from pytest_accelsmoke.checks import compare, products, transformer
+from pytest_accelsmoke.checks.memory_test import Sweep
 from pytest_accelsmoke.checks.spec import check
-from pytest_accelsmoke.checks.sweep import Sweep
 from pytest_accelsmoke.checks.target import Target, torch_dtype
 from pytest_accelsmoke.results import Finding
 from pytest_accelsmoke.text import size_text

@@ -5,11 +5,11 @@ import os
 from pathlib import Path
 
 from pytest_accelsmoke.backends.registry import parse_kind
+from pytest_accelsmoke.engine.startup import Signals, Startup
 from pytest_accelsmoke.errors import InputError
 from pytest_accelsmoke.options import HEAD_START, OPTIONS
-from pytest_accelsmoke.runner.bytecode import use_private_cache
-from pytest_accelsmoke.runner.serving import set_variables
-from pytest_accelsmoke.runner.startup import Signals, Startup
+from pytest_accelsmoke.process.server import set_variables
+from pytest_accelsmoke.worker.bytecode import use_private_cache
 
 _DEAFNESS = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
 # Their options are accepted. Loading them costs time, so it is done only for a user who gives one.

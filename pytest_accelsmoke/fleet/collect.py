@@ -9,8 +9,8 @@ from pathlib import Path
 
 from pytest_accelsmoke.errors import InputError
 from pytest_accelsmoke.fleet.measurements import Layout, read_all
-from pytest_accelsmoke.fleet.nodeset import natural_order
 from pytest_accelsmoke.fleet.placeholder import placeholder_record
+from pytest_accelsmoke.nodeset import natural_order
 from pytest_accelsmoke.record_file import start_time
 from pytest_accelsmoke.results import VERDICT_WORDS, Record
 

@@ -3,7 +3,7 @@
 import re
 import shlex
 
-from pytest_accelsmoke.fleet.nodeset import fold
+from pytest_accelsmoke.nodeset import fold
 from pytest_accelsmoke.results import DRAIN_BLAMES, Device, Finding, Record
 
 

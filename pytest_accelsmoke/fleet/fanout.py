@@ -9,10 +9,10 @@ from pytest_accelsmoke.errors import InputError
 from pytest_accelsmoke.files import write_atomically
 from pytest_accelsmoke.fleet.collect import PASSING
 from pytest_accelsmoke.fleet.hosts import Host
-from pytest_accelsmoke.fleet.nodeset import fold
 from pytest_accelsmoke.fleet.placeholder import placeholder_record
 from pytest_accelsmoke.fleet.remote import RemoteCheck, read_reply
 from pytest_accelsmoke.fleet.ssh import Reply, run_on_hosts
+from pytest_accelsmoke.nodeset import fold
 from pytest_accelsmoke.record_file import read_record, record_json
 from pytest_accelsmoke.results import VERDICT_WORDS, Record
 from pytest_accelsmoke.text import counted, one_line

@@ -8,7 +8,7 @@ from pathlib import Path
 from pytest_accelsmoke.errors import InputError
 from pytest_accelsmoke.files import read_text
 from pytest_accelsmoke.fleet.host_table import HOST_COLUMN, is_blank_or_comment, read_header
-from pytest_accelsmoke.fleet.nodeset import MAX_HOSTS, expand
+from pytest_accelsmoke.nodeset import MAX_HOSTS, expand
 from pytest_accelsmoke.text import one_line
 
 MAX_FILE_BYTES = 16 * 2**20

@@ -21,8 +21,8 @@ from pytest_accelsmoke.fleet.changes import Change, Snapshot, changes_between
 from pytest_accelsmoke.fleet.collect import GROUP_WORDS, Fleet, HostResult
 from pytest_accelsmoke.fleet.drain import drain_causes
 from pytest_accelsmoke.fleet.hosts import is_host_name
-from pytest_accelsmoke.fleet.nodeset import fold
 from pytest_accelsmoke.fleet.outliers import Distribution, Outlier, distributions
+from pytest_accelsmoke.nodeset import fold
 from pytest_accelsmoke.results import VERDICT_WORDS, Finding, Verdict
 
 EXIT_STATUS: dict[Verdict, int] = {"ready": 0, "degraded": 0, "not_ready": 1, "inconclusive": 2}

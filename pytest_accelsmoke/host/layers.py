@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 
-from pytest_accelsmoke.host import amd, pci, tpu
-from pytest_accelsmoke.host.accelerators import has_only_amd_gpus
-from pytest_accelsmoke.host.ascend import layers as ascend
+from pytest_accelsmoke.backends.amd import layers as amd
+from pytest_accelsmoke.backends.ascend import layers as ascend
+from pytest_accelsmoke.backends.nvidia import layers as nvidia
+from pytest_accelsmoke.backends.tpu import layers as tpu
+from pytest_accelsmoke.backends.tpu.chips import has_only_amd_gpus
+from pytest_accelsmoke.host import pci
 from pytest_accelsmoke.host.installed import is_rocm
-from pytest_accelsmoke.host.nvidia import layers as nvidia
 from pytest_accelsmoke.host.survey import Survey
 from pytest_accelsmoke.results import SEVERITY_ORDER, Finding
 

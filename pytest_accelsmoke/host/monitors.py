@@ -2,12 +2,12 @@
 
 import os
 
-from pytest_accelsmoke.host.ascend.monitor import AscendMonitor
+from pytest_accelsmoke.backends.ascend.monitor import AscendMonitor
+from pytest_accelsmoke.backends.nvidia.monitor import NvidiaMonitor
+from pytest_accelsmoke.backends.nvidia.nvml import NvmlError
+from pytest_accelsmoke.backends.tpu.layers import TpuMonitor, serves_xla
 from pytest_accelsmoke.host.installed import is_rocm
-from pytest_accelsmoke.host.nvidia.monitor import NvidiaMonitor
-from pytest_accelsmoke.host.nvidia.nvml import NvmlError
 from pytest_accelsmoke.host.readings import DeviceFacts, Monitor
-from pytest_accelsmoke.host.tpu import TpuMonitor, serves_xla
 from pytest_accelsmoke.results import Device, Inspection
 
 

@@ -2,11 +2,11 @@
 
 import os
 
-from pytest_accelsmoke.host import tpu_packages
-from pytest_accelsmoke.host.ascend import packages as ascend_packages
+from pytest_accelsmoke.backends.ascend import packages as ascend_packages
+from pytest_accelsmoke.backends.nvidia import builds
+from pytest_accelsmoke.backends.nvidia.builds import inspect_architecture
+from pytest_accelsmoke.backends.tpu import packages
 from pytest_accelsmoke.host.installed import installed_version, package_folder, pip_command, torch_build
-from pytest_accelsmoke.host.nvidia import builds
-from pytest_accelsmoke.host.nvidia.builds import inspect_architecture
 from pytest_accelsmoke.host.survey import Survey
 from pytest_accelsmoke.results import Finding
 
@@ -27,7 +27,7 @@ def inspect_packages(kind: str) -> Survey:
     if kind == "cuda":
         survey.include(builds.inspect_build(build, os.environ))
     elif kind in ("tpu", "xla"):
-        survey.include(tpu_packages.inspect_stack(kind, build, os.environ))
+        survey.include(packages.inspect_stack(kind, build, os.environ))
     # For every kind, since `import torch` loads torch_npu wherever it is installed.
     return survey.include(ascend_packages.inspect_stack(kind, build, os.environ))
 
@@ -36,7 +36,7 @@ def _torch_missing(kind: str) -> Finding:
     if kind == "cuda":
         command = builds.install_command()
     elif kind in ("tpu", "xla"):
-        command = tpu_packages.install_command(kind)
+        command = packages.install_command(kind)
     elif kind == "npu":
         command = ascend_packages.install_command()
     else:

@@ -17,7 +17,7 @@ from pytest_accelsmoke.precision.findings import OperationFinding, remark
 from pytest_accelsmoke.precision.folders import name_lone_process, prepare_dump_folder
 from pytest_accelsmoke.precision.options import Options, chosen
 from pytest_accelsmoke.precision.progress import Progress, read_progress, stop_requested
-from pytest_accelsmoke.processes import descendants
+from pytest_accelsmoke.process.table import descendants
 from pytest_accelsmoke.results import SEVERITY_ORDER
 
 # How long the ranks get to end by themselves after one has stopped at an overflow.

@@ -6,9 +6,9 @@ from pytest_accelsmoke.fleet.causes import Cause, Drift
 from pytest_accelsmoke.fleet.collect import HostResult
 from pytest_accelsmoke.fleet.drain import cause_label, device_of, drain_causes, drain_commands
 from pytest_accelsmoke.fleet.hosts import is_host_name
-from pytest_accelsmoke.fleet.nodeset import fold
 from pytest_accelsmoke.fleet.outliers import Distribution, Outlier
 from pytest_accelsmoke.fleet.summary import Summary
+from pytest_accelsmoke.nodeset import fold
 from pytest_accelsmoke.results import Finding, Record
 
 _Object = dict[str, Any]

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from pytest_accelsmoke.fleet.causes import Cause
 from pytest_accelsmoke.fleet.collect import GROUP_WORDS
-from pytest_accelsmoke.fleet.nodeset import fold
 from pytest_accelsmoke.fleet.outliers import Distribution
 from pytest_accelsmoke.fleet.summary import Summary
+from pytest_accelsmoke.nodeset import fold
 from pytest_accelsmoke.text import counted, one_line
 
 MAX_CASES = 5

@@ -6,7 +6,7 @@ from string import Template
 from pytest_accelsmoke.fleet.history.findings import HistoryFinding, Series, date_text
 from pytest_accelsmoke.fleet.history.summary import History
 from pytest_accelsmoke.fleet.hosts import is_host_name
-from pytest_accelsmoke.fleet.nodeset import fold
+from pytest_accelsmoke.nodeset import fold
 from pytest_accelsmoke.reports.fleet_html import page_asset
 from pytest_accelsmoke.reports.history_text import device_text, headline, other_findings
 from pytest_accelsmoke.text import counted

@@ -5,7 +5,7 @@ from typing import Any
 from pytest_accelsmoke.fleet.history.findings import HistoryFinding, date_text
 from pytest_accelsmoke.fleet.history.summary import History
 from pytest_accelsmoke.fleet.hosts import is_host_name
-from pytest_accelsmoke.fleet.nodeset import fold
+from pytest_accelsmoke.nodeset import fold
 
 
 def history_json(history: History) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pytest_accelsmoke.fleet.history.findings import HistoryFinding, date_text
 from pytest_accelsmoke.fleet.history.summary import History
 from pytest_accelsmoke.fleet.hosts import is_host_name
-from pytest_accelsmoke.fleet.nodeset import fold
+from pytest_accelsmoke.nodeset import fold
 from pytest_accelsmoke.text import counted, one_line
 
 MAX_ENTRIES = 40

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from pytest_accelsmoke.backends.npu import NpuBackend
+from pytest_accelsmoke.backends.ascend.backend import NpuBackend
 
 FALLBACK = (
     "[W VariableFallbackKernel.cpp:230] Warning: CAUTION: The operator '{}' is not currently supported on the NPU "

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from pytest_accelsmoke.errors import InputError
 from pytest_accelsmoke.fleet.hosts import Host, is_host_name, parse_host_lines, parse_hosts
-from pytest_accelsmoke.fleet.nodeset import expand, fold
+from pytest_accelsmoke.nodeset import expand, fold
 
 seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 

@@ -1,6 +1,6 @@
 import pytest
 
-from pytest_accelsmoke.host.accelerators import present_kind, tpu_chips
+from pytest_accelsmoke.backends.tpu.chips import present_kind, tpu_chips
 from tests.simulators.machine import Machine
 
 

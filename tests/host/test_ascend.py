@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_accelsmoke.host.ascend.npu_smi import parse_chips, read_chips
+from pytest_accelsmoke.backends.ascend.npu_smi import parse_chips, read_chips
 from pytest_accelsmoke.host.layers import inspect_layers
 from pytest_accelsmoke.host.monitors import open_monitor
 from pytest_accelsmoke.host.readings import Holder, Sample

@@ -11,10 +11,10 @@ from xml.etree import ElementTree
 import pynvml
 import pytest
 
-from pytest_accelsmoke.host import nvidia
+from pytest_accelsmoke.backends import nvidia
+from pytest_accelsmoke.backends.nvidia import nvml, rules
 from pytest_accelsmoke.host.layers import inspect_layers
 from pytest_accelsmoke.host.monitors import open_monitor
-from pytest_accelsmoke.host.nvidia import nvml, rules
 from pytest_accelsmoke.results import Device
 from tests.host.findings import brief
 from tests.shared_data import shared_data

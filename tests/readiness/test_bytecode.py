@@ -6,7 +6,7 @@ import pytest
 
 from tests.running import environment
 
-PROGRAM = "from pytest_accelsmoke.runner.bytecode import use_private_cache; use_private_cache(); import torch"
+PROGRAM = "from pytest_accelsmoke.worker.bytecode import use_private_cache; use_private_cache(); import torch"
 
 
 @pytest.fixture

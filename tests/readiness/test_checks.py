@@ -11,8 +11,8 @@ from pytest_accelsmoke.backends.base import Traits
 from pytest_accelsmoke.backends.cpu import CpuBackend
 from pytest_accelsmoke.checks import compare, products, reference, test_endurance
 from pytest_accelsmoke.checks.spec import NotApplicable, RanOnHost, WrongValues
+from pytest_accelsmoke.checks.suite import Job, check_named
 from pytest_accelsmoke.checks.target import Target
-from pytest_accelsmoke.runner.jobs import Job, check_named
 
 DTYPES = ("fp32", "bf16", "fp16", "fp64")
 HOST = Traits(DTYPES, is_host=True, shares_host_memory=True)

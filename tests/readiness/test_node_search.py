@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pytest_accelsmoke.engine.cluster.coordinator import Coordinator
+from pytest_accelsmoke.engine.cluster.placement import Placement, expand_node_list, find_placement
 from pytest_accelsmoke.errors import InputError
 from pytest_accelsmoke.results import CheckResult, Record
-from pytest_accelsmoke.runner.cluster.coordinator import Coordinator
-from pytest_accelsmoke.runner.cluster.placement import Placement, expand_node_list, find_placement
 from pytest_accelsmoke.settings import Settings
 
 CHECKS = ["cross-node-collectives", "cross-node-ddp", "cross-node-rate"]

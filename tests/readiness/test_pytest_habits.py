@@ -89,7 +89,7 @@ def test_idle_plugin_imports_no_torch_and_leaves_a_suite_its_own_names(pytester)
         @pytest.mark.accel
         def test_own(accel_device):
             assert accel_device == "mine"
-            assert not {"torch", "numpy", "pynvml", "pytest_accelsmoke.runner"} & set(sys.modules)
+            assert not {"torch", "numpy", "pynvml", "pytest_accelsmoke.engine"} & set(sys.modules)
         """
     )
     result = pytester.runpytest_subprocess()

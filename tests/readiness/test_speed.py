@@ -2,14 +2,14 @@ from types import SimpleNamespace
 
 import pytest
 
+from pytest_accelsmoke.analysis.rates import Subject, shortfalls
 from pytest_accelsmoke.backends.base import Inventory, Traits
+from pytest_accelsmoke.checks.suite import Job, Result, check_named
+from pytest_accelsmoke.engine import remeasure
+from pytest_accelsmoke.engine.ledger import Ledger
+from pytest_accelsmoke.engine.node import Node
 from pytest_accelsmoke.host.readings import DeviceFacts
 from pytest_accelsmoke.results import CheckResult, Device, Finding, Record
-from pytest_accelsmoke.runner import retakes
-from pytest_accelsmoke.runner.jobs import Job, Result, check_named
-from pytest_accelsmoke.runner.ledger import Ledger
-from pytest_accelsmoke.runner.node import Node
-from pytest_accelsmoke.runner.speed import Subject, shortfalls
 from pytest_accelsmoke.settings import Settings
 
 H200 = DeviceFacts(memory_peak_gbps=4814, link_peak_gbps=63)
@@ -77,7 +77,7 @@ WRONG = Result("failed", findings=[Finding("wrong-result", "fail", "hardware", "
     ids=["recovers", "stays slow", "a job has started on it", "turns out wrong"],
 )
 def test_slow_reading_is_taken_again_before_it_counts(monkeypatch, later_rates, is_shared, codes, recorded):
-    monkeypatch.setattr(retakes, "time", SimpleNamespace(sleep=lambda seconds: None))
+    monkeypatch.setattr(remeasure, "time", SimpleNamespace(sleep=lambda seconds: None))
     devices = [Device("cuda:0", "H200"), Device("cuda:1", "H200")]
     node = Node(Settings(), None, Inventory(devices, {device.id: Traits(("bf16",)) for device in devices}), devices)
     ledger = Ledger(Record("host", "cuda", "standard", ""), frozenset())
@@ -86,7 +86,7 @@ def test_slow_reading_is_taken_again_before_it_counts(monkeypatch, later_rates, 
         ledger.add(job, Result("passed", metrics={"tflops": rate}))
     readings = [again if again is WRONG else Result("passed", metrics={"tflops": again}) for again in later_rates]
 
-    retakes.RateJudge(node, ledger, None, lambda device: is_shared).judge(jobs, lambda job: readings.pop(0))
+    remeasure.RateJudge(node, ledger, None, lambda device: is_shared).judge(jobs, lambda job: readings.pop(0))
 
     assert not readings
     assert [finding.code for finding in ledger.findings()] == codes

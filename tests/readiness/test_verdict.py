@@ -1,6 +1,6 @@
 import pytest
 
-from pytest_accelsmoke.publishing import concluded
+from pytest_accelsmoke.engine.publishing import concluded
 from pytest_accelsmoke.reports.terminal import summary_lines
 from pytest_accelsmoke.results import CheckResult, Device, Finding, Record
 from pytest_accelsmoke.settings import Settings

@@ -10,7 +10,7 @@ from pytest_accelsmoke.files import read_text
 from pytest_accelsmoke.fleet.history.findings import HistoryFinding
 from pytest_accelsmoke.fleet.host_table import HOST_COLUMN, is_blank_or_comment, read_header
 from pytest_accelsmoke.fleet.hosts import MAX_FILE_BYTES
-from pytest_accelsmoke.fleet.nodeset import MAX_HOSTS, expand
+from pytest_accelsmoke.nodeset import MAX_HOSTS, expand
 from pytest_accelsmoke.results import Finding
 from pytest_accelsmoke.text import counted
 

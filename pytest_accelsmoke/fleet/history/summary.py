@@ -10,7 +10,7 @@ from pytest_accelsmoke.fleet.history.index import Archive
 from pytest_accelsmoke.fleet.history.labels import Labels, find_clusters
 from pytest_accelsmoke.fleet.history.tracks import follow
 from pytest_accelsmoke.fleet.history.trends import find_trends
-from pytest_accelsmoke.fleet.nodeset import natural_order
+from pytest_accelsmoke.nodeset import natural_order
 from pytest_accelsmoke.results import SEVERITY_ORDER, Finding
 from pytest_accelsmoke.text import counted
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_accelsmoke.backends import npu
+from pytest_accelsmoke.backends.ascend import backend
 from tests.heavy.wheels.environments import PROJECT, environment_with_torch_npu, packages_folder, run
 from tests.heavy.wheels.names import LIST_OFFERED, used_names
 
@@ -56,7 +56,7 @@ def with_stubs(python, package, tmp_path_factory):
 
 
 def test_every_name_that_we_call_or_simulate_exists(with_stubs):
-    called = used_names(npu, ["npu", "_npu()"]) | {"matmul.allow_hf32", "conv.allow_hf32"}
+    called = used_names(backend, ["npu", "_npu()"]) | {"matmul.allow_hf32", "conv.allow_hf32"}
     simulator = {**os.environ, "PYTHONPATH": str(PROJECT / "tests" / "simulators" / "npu")}
     offered = set(run(sys.executable, "-c", LIST_OFFERED, "npu", env=simulator).split())
     assert {"mem_get_info", "utils.is_support_inf_nan"} <= called & offered
@@ -71,14 +71,14 @@ def test_the_properties_and_the_collective_library_exist(with_stubs):
 import torch, torch_npu
 print(*dir(torch_npu._C._NPUDeviceProperties), *torch.distributed.Backend.backend_list)
 """
-    expected = {*used_names(npu, ["properties"]), "uuid", npu.NpuBackend.collective_library}
+    expected = {*used_names(backend, ["properties"]), "uuid", backend.NpuBackend.collective_library}
     assert expected <= set(with_stubs(script).split())
 
 
 def test_the_back_end_says_why_it_has_no_device(with_stubs):
     script = """
 from pytest_accelsmoke.backends.base import Unusable
-from pytest_accelsmoke.backends.npu import NpuBackend
+from pytest_accelsmoke.backends.ascend.backend import NpuBackend
 
 backend = NpuBackend()
 backend.load()
@@ -94,7 +94,7 @@ except (Unusable, RuntimeError) as error:
 def test_a_real_fallback_is_seen(with_stubs):
     script = """
 import contextlib, os
-from pytest_accelsmoke.backends.npu import NpuBackend
+from pytest_accelsmoke.backends.ascend.backend import NpuBackend
 
 backend = NpuBackend()
 backend.load()
@@ -115,11 +115,11 @@ def test_every_fallback_warning_in_the_wheel_is_recognised(native_library):
         text.decode() for text in re.findall(rb"CAUTION: The operator[^\0]*aten::[^\0]*on the CPU", native_library)
     ]
     assert len(warnings) > 3
-    assert [text for text in warnings if not npu._FALLBACK_WARNING.search(text)] == []
+    assert [text for text in warnings if not backend._FALLBACK_WARNING.search(text)] == []
 
 
 def test_the_wheel_reads_the_variables_that_hide_that_warning(native_library):
-    for name in npu._HIDES_FALLBACKS:
+    for name in backend._HIDES_FALLBACKS:
         assert name.encode() in native_library or not name.startswith("TORCH_NPU_")
 
 
@@ -127,4 +127,4 @@ def test_only_first_generation_chips_get_the_fp16_tolerance(native_library):
     chips = {name.decode() for name in re.findall(rb"\0(Ascend9[15]0\w+)(?=\0)", native_library)}
     assert {"Ascend910B3", "Ascend910_9391"} < chips
     first_generation = {"Ascend910A", "Ascend910B", "Ascend910ProA", "Ascend910ProB", "Ascend910PremiumA"}
-    assert set(filter(npu._FP16_CHIPS.fullmatch, chips)) == first_generation
+    assert set(filter(backend._FP16_CHIPS.fullmatch, chips)) == first_generation

@@ -1,0 +1,76 @@
+"""Where Ascend chips go missing."""
+
+from collections.abc import Mapping
+
+from pytest_accelsmoke.backends import missing
+from pytest_accelsmoke.backends.tpu.chips import ascend_chips
+from pytest_accelsmoke.host import pci, system
+from pytest_accelsmoke.host.survey import Survey
+from pytest_accelsmoke.host.visibility import Selection, select
+from pytest_accelsmoke.results import Finding
+
+_NOUN = "NPU"
+_MANAGER_NODE = "/dev/davinci_manager"
+_DOCKER_FIX = (
+    "Start it with --device /dev/davinci0 (one for each chip) --device /dev/davinci_manager --device /dev/devmm_svm "
+    "--device /dev/hisi_hdc -v /usr/local/Ascend/driver:/usr/local/Ascend/driver."
+)
+
+
+def selection(count: int, environ: Mapping[str, str]) -> Selection:
+    return select("ASCEND_RT_VISIBLE_DEVICES", environ, [()] * count, strict=True)
+
+
+def usable_nodes() -> list[str]:
+    return list(filter(system.can_open, system.device_nodes("davinci")))
+
+
+def inspect_layers(environ: Mapping[str, str], torch_count: int | None) -> Survey:
+    chips = ascend_chips()
+    nodes = system.device_nodes("davinci")
+    usable = usable_nodes()
+    survey = Survey(metrics={"bus_devices": len(chips), "node_devices": len(usable)})
+    if not chips and not nodes:
+        return survey.report(missing.no_accelerator("npu", "Ascend NPU"))
+    if passed := [chip for chip in chips if chip.passed_through]:
+        survey.report(missing.passed_through(_NOUN, passed, len(chips)))
+    survey.report(_judge_nodes([chip for chip in chips if not chip.passed_through], nodes, usable))
+    if not usable:
+        return survey
+
+    visible = selection(len(usable), environ)
+    survey.report(visible.finding())
+    if not torch_count:
+        survey.report(_judge_manager())
+    elif torch_count < len(usable) and visible.value is None and not system.in_container():
+        # torch_npu's count is the driver's own.
+        return survey.report(missing.lost(_NOUN, len(usable), torch_count))
+    return survey.report(missing.torch_sees_fewer(_NOUN, len(visible.chosen), torch_count))
+
+
+def _judge_nodes(chips: list[pci.Function], nodes: list[str], usable: list[str]) -> Finding | None:
+    bound = sum(chip.driver is not None for chip in chips)
+    is_container = system.in_container()
+    if not nodes:
+        if bound and is_container:
+            return missing.none_given(_NOUN, len(chips), _DOCKER_FIX)
+        return missing.no_driver(_NOUN, len(chips), "Install the Ascend driver for this kernel, then reboot.")
+    if not usable:
+        return missing.all_denied(_NOUN, nodes, "Ask the scheduler for one, or: sudo usermod -aG HwHiAiUser $USER")
+    if 0 < bound < len(chips):
+        unbound = ", ".join(chip.address for chip in chips if chip.driver is None)
+        return missing.lost(_NOUN, len(chips), bound, f"no driver is bound to {unbound}")
+    if len(nodes) < len(chips) and not is_container:
+        return missing.lost(_NOUN, len(chips), len(nodes), "expected a /dev/davinciN for each")
+    return missing.withheld(_NOUN, len(chips), len(usable)) if len(usable) < len(chips) else None
+
+
+def _judge_manager() -> Finding | None:
+    if system.exists(_MANAGER_NODE):
+        return None
+    message = f"the NPU's control node is missing: {_MANAGER_NODE} is needed beside /dev/davinciN"
+    if system.in_container():
+        return Finding("driver-incomplete", "fail", "environment", message, _DOCKER_FIX, "configure")
+    return Finding(
+        "driver-incomplete", "fail", "system", message, "Reinstall the Ascend driver, then reboot.", "reboot"
+    )

@@ -1,0 +1,196 @@
+"""Where NVIDIA GPUs go missing."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pytest_accelsmoke.backends import missing
+from pytest_accelsmoke.backends.nvidia import builds, nvml, rules
+from pytest_accelsmoke.backends.nvidia.identity import VISIBILITY_VARIABLE, selection
+from pytest_accelsmoke.backends.nvidia.nvml import Gpu, Nvml, NvmlError
+from pytest_accelsmoke.backends.tpu.chips import has_gpu_off_the_bus, nvidia_gpus
+from pytest_accelsmoke.host import pci, system
+from pytest_accelsmoke.host.installed import torch_build
+from pytest_accelsmoke.host.survey import Survey
+from pytest_accelsmoke.host.visibility import select
+from pytest_accelsmoke.results import Blame, Finding, Severity
+
+_NOUN = "GPU"
+_DOCKER_FIX = "Start it with --gpus all (NVIDIA_DRIVER_CAPABILITIES=compute,utility), or request nvidia.com/gpu."
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    """The layers below the driver's library."""
+
+    # Without those that are set aside for virtual machines or excluded in the driver's settings.
+    on_bus: list[pci.Function]
+    nodes: list[str]
+    usable_nodes: list[str]
+    is_container: bool
+
+    @property
+    def bound(self) -> list[pci.Function]:
+        return [function for function in self.on_bus if function.driver == "nvidia"]
+
+    @property
+    def given(self) -> int:
+        """How many GPUs the driver should show to this process."""
+        if self.is_container:
+            return min(len(self.bound), len(self.usable_nodes))
+        return len(self.bound) - (len(self.nodes) - len(self.usable_nodes))
+
+
+def inspect_layers(environ: Mapping[str, str], torch_count: int | None) -> Survey:
+    functions = nvidia_gpus()
+    nodes = system.device_nodes("nvidia")
+    on_bus = [function for function in functions if not function.passed_through and not _is_excluded(function)]
+    kernel = _Kernel(on_bus, nodes, list(filter(system.can_open, nodes)), system.in_container())
+    survey = Survey(metrics={"bus_devices": len(functions), "node_devices": len(kernel.usable_nodes)})
+    if passed := [function for function in functions if function.passed_through]:
+        survey.report(missing.passed_through(_NOUN, passed, len(functions)))
+
+    try:
+        library = Nvml()
+        gpus = library.gpus()
+    except NvmlError as error:
+        survey.not_checked.append(f"GPUs that the driver sees: {error}")
+        survey.report(_judge_kernel(kernel) or _judge_library(error, kernel, environ, torch_count))
+        # Without NVML, the nodes still tell how many there are, but not their UUIDs.
+        if kernel.usable_nodes and not re.search("GPU-|MIG-", environ.get(VISIBILITY_VARIABLE, "")):
+            survey.report(select(VISIBILITY_VARIABLE, environ, [()] * len(kernel.usable_nodes)).finding())
+        if torch_count == 0:
+            survey.report(_judge_build(environ) or missing.torch_sees_fewer(_NOUN, max(kernel.given, 1), 0))
+        return survey
+
+    working = [gpu for gpu in gpus if not _is_denied(gpu) and not _is_broken(gpu, kernel)]
+    survey.metrics["driver_devices"] = len(working)
+    survey.report(_judge_driver(kernel, gpus, working))
+    if not working:
+        return survey.report(_judge_kernel(kernel) or missing.no_accelerator("cuda", "NVIDIA GPU"))
+
+    visible = selection([gpu for gpu in gpus if not _is_denied(gpu)], environ)
+    survey.report(visible.finding())
+    if torch_count == 0:
+        survey.report(_judge_build(environ) or _judge_start(library, working, kernel))
+    # With MIG anywhere, CUDA shows one instance and hides the rest.
+    offered = 1 if any(gpu.has_mig for gpu in working) else min(len(visible.chosen), len(working))
+    return survey.report(missing.torch_sees_fewer(_NOUN, offered, torch_count))
+
+
+def _is_excluded(function: pci.Function) -> bool:
+    information = f"/proc/driver/nvidia/gpus/{function.address}/information"
+    return system.search(information, r"^(?:GPU Excluded|Blacklisted):\s*(\w+)") == "Yes"
+
+
+def _is_denied(gpu: Gpu) -> bool:
+    return gpu.error is not None and gpu.error.code == nvml.NO_PERMISSION
+
+
+def _is_broken(gpu: Gpu, kernel: _Kernel) -> bool:
+    if gpu.error is None or gpu.error.code in (nvml.NO_PERMISSION, nvml.NOT_SUPPORTED, nvml.FUNCTION_NOT_FOUND):
+        return False
+    # Away from a real PCI bus NVML is only partly there, and its vaguer errors prove nothing.
+    return gpu.error.code in (nvml.GPU_IS_LOST, nvml.RESET_REQUIRED) or bool(kernel.bound)
+
+
+def _judge_kernel(kernel: _Kernel) -> Finding | None:
+    """Why the bus and the device nodes leave no GPU, if they leave none."""
+    if has_gpu_off_the_bus():
+        return None
+    if kernel.on_bus and not kernel.bound:
+        fix = "sudo modprobe nvidia; if that fails, install the NVIDIA driver for this kernel (sudo dkms autoinstall)."
+        if any(function.driver == "nouveau" for function in kernel.on_bus):
+            fix = "Install the NVIDIA driver, blacklist nouveau, and reboot."
+        return missing.no_driver(_NOUN, len(kernel.on_bus), fix)
+    if not kernel.nodes and not kernel.on_bus:
+        return missing.no_accelerator("cuda", "NVIDIA GPU")
+    if not kernel.nodes and kernel.is_container:
+        return missing.none_given(_NOUN, len(kernel.on_bus), _DOCKER_FIX)
+    if kernel.nodes and not kernel.usable_nodes:
+        fix = "Ask the scheduler for a GPU (--gpus=1), restart the container, or join the group that owns the nodes."
+        return missing.all_denied(_NOUN, kernel.nodes, fix)
+    return None
+
+
+def _judge_library(
+    error: NvmlError, kernel: _Kernel, environ: Mapping[str, str], torch_count: int | None
+) -> Finding | None:
+    """What NVML's refusal to start says about CUDA."""
+    if error.code == nvml.VERSION_MISMATCH:
+        message = f"the driver's library and kernel module differ: the module is {builds.driver_version() or 'older'}"
+        # CUDA may still start, but NCCL and nvidia-smi need NVML.
+        severity: Severity = "warn" if torch_count else "fail"
+        if kernel.is_container:
+            fix = "Remove the driver's libraries from the image. If nvidia-smi fails on the host too, reboot it."
+            return Finding("driver-mismatch", severity, "environment", message, fix, "configure")
+        return Finding("driver-mismatch", severity, "system", message, "sudo reboot", "reboot")
+    if has_gpu_off_the_bus():
+        return None
+    if error.code == nvml.LIBRARY_NOT_FOUND:
+        if system.library_folder("libcuda.so.1", environ):
+            return None
+        message = "the driver's libraries are missing: the GPU is there, and libcuda.so.1 is not on the library path"
+        blame: Blame = "environment" if kernel.is_container else "system"
+        fix = _DOCKER_FIX if kernel.is_container else "Install the user-space packages of the NVIDIA driver."
+        return Finding("driver-incomplete", "fail", blame, message, fix, "configure")
+    if torch_count != 0 or error.code == nvml.NO_PERMISSION:
+        return None
+    message = f"the GPU driver does not answer: NVML says {error}"
+    if kernel.is_container:
+        return Finding(
+            "driver-silent",
+            "fail",
+            "unknown",
+            message,
+            "Run nvidia-smi on the host; if it works, start the container again.",
+            "inspect",
+        )
+    return Finding("driver-silent", "fail", "system", message, "Read the kernel log (dmesg), then reboot.", "reboot")
+
+
+def _judge_driver(kernel: _Kernel, gpus: list[Gpu], working: list[Gpu]) -> Finding | None:
+    if broken := [gpu for gpu in gpus if _is_broken(gpu, kernel)]:
+        detail = "; ".join(f"GPU {gpu.pci or gpu.index} answers {gpu.error}" for gpu in broken)
+        return missing.lost(_NOUN, len(working) + len(broken), len(working), detail)
+    # An unbound GPU of another model may be a display card that this driver is too new for.
+    models = {function.model for function in kernel.bound}
+    if unbound := [each.address for each in kernel.on_bus if each.driver != "nvidia" and each.model in models]:
+        detail = f"it is not bound to {', '.join(unbound)}"
+        return missing.lost(_NOUN, len(kernel.bound) + len(unbound), len(kernel.bound), detail)
+    if len(gpus) < kernel.given:
+        absent = sorted({function.address for function in kernel.bound} - {gpu.pci or "" for gpu in gpus})
+        detail = (
+            f"missing {', '.join(absent)}" if kernel.given == len(kernel.bound) else f"expected {kernel.given} here"
+        )
+        return missing.lost(_NOUN, len(kernel.bound), len(working), detail)
+    if 0 < len(working) < len(kernel.bound):
+        return missing.withheld(_NOUN, len(kernel.bound), len(working))
+    return None
+
+
+def _judge_build(environ: Mapping[str, str]) -> Finding | None:
+    build = torch_build()
+    findings = builds.inspect_build(build, environ).findings if build else []
+    return next((finding for finding in findings if finding.severity == "fail"), None)
+
+
+def _judge_start(library: Nvml, gpus: list[Gpu], kernel: _Kernel) -> Finding | None:
+    """Why CUDA does not start on GPUs that the driver sees."""
+    if all(gpu.has_mig and not gpu.slices for gpu in gpus):
+        message = "MIG is on and has no instance: CUDA can use only instances, and this process sees none"
+        fix = "Create one (sudo nvidia-smi mig -cgi PROFILE -C), or turn MIG off (sudo nvidia-smi -mig 0)."
+        return Finding("mig-without-instance", "fail", "environment", message, fix, "configure")
+    for gpu in gpus:
+        try:
+            if finding := rules.fabric(library, gpu):
+                finding.severity = "fail"
+                return finding
+        except NvmlError:
+            continue
+    if kernel.nodes and not system.exists("/dev/nvidia-uvm") and not has_gpu_off_the_bus():
+        message = "the driver's UVM node is missing: CUDA needs /dev/nvidia-uvm"
+        if kernel.is_container:
+            return Finding("driver-incomplete", "fail", "environment", message, _DOCKER_FIX, "configure")
+        return Finding("driver-incomplete", "fail", "system", message, "sudo nvidia-modprobe -c 0 -u", "configure")
+    return None

@@ -1,0 +1,156 @@
+"""Google's TPUs through TorchTPU, the successor of torch_xla.
+
+A process has one chip, chosen by a variable, and calls it `tpu:0`. Its runtime starts at the first use, either alone
+or as a rank, and stays so. `torch.tpu` refuses calls to the functions that `torch.accelerator` also has.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from datetime import timedelta
+from importlib import metadata
+from itertools import takewhile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pytest_accelsmoke.backends.base import Backend, Inventory, Rendezvous, Traits, Unusable
+from pytest_accelsmoke.backends.missing import no_accelerator
+from pytest_accelsmoke.backends.tpu.chips import tpu_chips
+from pytest_accelsmoke.backends.tpu.variables import one_host_variables
+from pytest_accelsmoke.results import Device, Finding
+
+if TYPE_CHECKING:
+    import torch
+
+_TRAITS = Traits(
+    # The matrix units have no fp16, so its rounding is the compiler's choice.
+    dtypes=("fp32", "bf16"),
+    matmul_rounding="bf16",
+    convolution_rounding="bf16",
+    compiles_first=True,
+    reaches_peers=False,
+    compiler="tpu",
+)
+# The ranks of a group must agree on these.
+_SLICE_LAYOUT = ("TORCH_TPU_SLICEBUILDER_ADDRESSES", "TORCH_TPU_TOPOLOGY")
+# These describe the job's slice, and would make our ranks wait for its other hosts.
+_OTHER_HOSTS = ("JOB_COMPLETION_INDEX", "TORCH_TPU_DEVICES_PER_HOST", *_SLICE_LAYOUT)
+# TorchTPU demands the variable even when it is handed a store.
+_UNUSED_MASTER_PORT = 29500
+
+
+class TorchTpuBackend(Backend):
+    kind = "tpu"
+    device_type = "tpu"
+    collective_library = "tpu_dist"
+    install_command = "pip install torch-tpu"
+    forks_after_load = False
+    groups_need_all_devices = True
+    ranks_need_new_workers = True
+
+    def preflight(self) -> None:
+        # Importing TorchTPU loads libtpu, which may ask the cloud's metadata server.
+        if not tpu_chips():
+            raise Unusable(no_accelerator("tpu", "TPU chip"))
+
+    def variables(self, scratch: Path, alone: bool) -> dict[str, str | None]:
+        removed = ("TORCH_DEVICE_BACKEND_AUTOLOAD", *(_OTHER_HOSTS if alone else ()))
+        variables: dict[str, str | None] = {name: None for name in removed if name in os.environ}
+        if alone and (chips := tpu_chips()):
+            variables |= one_host_variables(chips)
+        return variables | {"TPU_LOG_DIR": str(scratch / "tpu_logs")}
+
+    def worker_variables(self, index: int, count: int) -> dict[str, str]:
+        chip = str(_chips_given(count)[index] if _visibility_list() else index)
+        return {"TPU_VISIBLE_DEVICES": chip, "TPU_VISIBLE_CHIPS": chip}
+
+    def load(self) -> None:
+        import torch  # noqa: F401
+        import torch_tpu  # noqa: F401
+
+    def discover(self, wanted: tuple[int, ...] | None) -> Inventory:
+        """Starts no runtime: until then, the count is that of the chips with a device node."""
+        import torch
+
+        accelerator = torch.accelerator.current_accelerator()
+        count = torch.accelerator.device_count() if accelerator and accelerator.type == "tpu" else 0
+        chips = list(takewhile(lambda chip: chip < count, _chips_given(count)))
+        if not chips:
+            raise Unusable(_no_device(count))
+        properties = _tpu().get_device_properties()
+        devices = [
+            Device(f"tpu:{index}", properties.name, memory_bytes=properties.total_memory, physical_index=chip)
+            for index, chip in enumerate(chips)
+        ]
+        stack = {"torch_tpu": metadata.version("torch-tpu")}
+        return Inventory(devices, {device.id: _TRAITS for device in devices}, stack)
+
+    def device(self, index: int) -> torch.device:
+        return super().device(0)
+
+    def synchronize(self, device: torch.device) -> None:
+        import torch
+
+        torch.accelerator.synchronize(device)
+
+    def free_memory(self, device: torch.device) -> int | None:
+        import torch
+
+        free, total = torch.accelerator.get_memory_info(device)
+        return free if total else None
+
+    def join_group(self, device: torch.device, rendezvous: Rendezvous) -> None:
+        import torch
+        import torch.distributed as dist
+
+        ranks_here = rendezvous.world_size if rendezvous.address is None else torch.accelerator.device_count()
+        node_rank, local_rank = divmod(rendezvous.rank, ranks_here)
+        host, port = rendezvous.address or ("localhost", _UNUSED_MASTER_PORT)
+        place = {"RANK": rendezvous.rank, "LOCAL_RANK": local_rank, "NODE_RANK": node_rank}
+        group = {"WORLD_SIZE": rendezvous.world_size, "MASTER_ADDR": host, "MASTER_PORT": port}
+        os.environ.update({name: str(value) for name, value in (place | group).items()})
+
+        store = rendezvous.store()
+        if rendezvous.rank == 0:
+            _tpu().distributed.set_tpu_launch_env(nproc_per_node=ranks_here)
+            store.set("tpu-slice", json.dumps({name: os.environ[name] for name in _SLICE_LAYOUT}))
+        timeout = timedelta(seconds=rendezvous.timeout)
+        store.wait(["tpu-slice"], timeout)
+        os.environ.update(json.loads(store.get("tpu-slice")))
+        dist.init_process_group(
+            self.collective_library,
+            store=store,
+            rank=rendezvous.rank,
+            world_size=rendezvous.world_size,
+            timeout=timeout,
+        )
+
+    def ddp_options(self, device: torch.device) -> dict[str, Any]:
+        return {}
+
+
+def _tpu() -> Any:
+    import torch
+
+    return torch.get_device_module("tpu")
+
+
+def _visibility_list() -> str:
+    return os.environ.get("TPU_VISIBLE_DEVICES") or os.environ.get("TPU_VISIBLE_CHIPS", "")
+
+
+def _chips_given(count: int) -> list[int]:
+    if listed := _visibility_list():
+        return [int(word) for word in listed.split(",") if word.strip().isdecimal()]
+    return list(range(count))
+
+
+def _no_device(count: int) -> Finding:
+    if count:
+        message = f"TorchTPU sees no device: the visible ones are {_visibility_list()!r}, and this host has {count}"
+        fix = "unset TPU_VISIBLE_DEVICES TPU_VISIBLE_CHIPS"
+    else:
+        message = "TorchTPU sees no device: it needs a chip of v4 or later, with a node in /dev/vfio"
+        fix = "Give the container the /dev/vfio devices (docker run --privileged). For older chips, use torch_xla."
+    return Finding("no-device", "fail", "environment", message, fix, "configure")

@@ -1,0 +1,1 @@
+"""The readiness run: settings in, record out. Nothing here knows of pytest."""

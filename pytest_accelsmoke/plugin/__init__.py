@@ -1,0 +1,101 @@
+"""Options and wiring. Every pytest start imports this, so the rest is imported only by a run that asks for it."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_accelsmoke.options import HEAD_START, OPTIONS
+
+CHECKS_FOLDER = Path(__file__).parents[1] / "checks"
+
+
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
+    group = parser.getgroup("accelsmoke", "accelerator readiness (write --option=VALUE)")
+    for option in OPTIONS:
+        group.addoption(option.flag, **option.parser_arguments())
+        parser.addini(option.setting, f"default for {option.flag}", default="")
+
+    from pytest_accelsmoke.plugin import fixtures
+    from pytest_accelsmoke.precision import fixture
+
+    pluginmanager.register(fixtures, "accelsmoke-fixtures")
+    pluginmanager.register(fixture, "accelsmoke-precision")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    if _is_readiness_run(early_config):
+        # The folder's conftest files belong to another suite: they may import torch, or be broken.
+        known = early_config.known_args_namespace
+        known.noconftest, known.confcutdir, known.file_or_dir = True, str(CHECKS_FOLDER), [str(CHECKS_FOLDER)]
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
+    if _is_readiness_run(config):
+        # The run is already parallel, and under xdist our own loop would never be called.
+        vars(config.option).update(numprocesses=0, dist="no", tx=[], distload=False)
+    return (yield)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if _typed_kind(config) is None or config.getoption("help") or config.getoption("markers"):
+        return
+    from pytest_accelsmoke.errors import InputError
+    from pytest_accelsmoke.text import one_line
+
+    try:
+        (_start_readiness_run if _is_readiness_run(config) else _judge_user_tests)(config)
+    except InputError as error:
+        raise pytest.UsageError(one_line(str(error))) from None
+
+
+def _start_readiness_run(config: pytest.Config) -> None:
+    from pytest_accelsmoke.engine.startup import Signals, Startup
+    from pytest_accelsmoke.settings import read_settings
+
+    settings = read_settings(config)
+    head_start: Any = config.pluginmanager.get_plugin(HEAD_START)
+    signals = head_start.signals if head_start else Signals()
+    config.add_cleanup(signals.restore)
+    startup = head_start.startup if head_start else Startup(settings.kind)
+    config.add_cleanup(startup.close)
+
+    from pytest_accelsmoke.plugin.readiness import ReadinessPlugin
+
+    config.args = [str(CHECKS_FOLDER)]
+    config.getini("python_files").append("test_*.py")
+    config.getini("python_functions").append("test_")
+    config.pluginmanager.register(ReadinessPlugin(config, settings, startup, signals), "accelsmoke-readiness")
+
+
+def _judge_user_tests(config: pytest.Config) -> None:
+    if config.pluginmanager.has_plugin(HEAD_START):
+        path = _typed(config).file_or_dir[0]
+        raise pytest.UsageError(f"accelsmoke check takes no path ({path!r}); for tests of your own, use --accel-checks")
+
+    from pytest_accelsmoke.plugin.user_tests import UserTestsPlugin
+    from pytest_accelsmoke.settings import read_settings
+
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(UserTestsPlugin(config, read_settings(config)), "accelsmoke-user-tests")
+
+
+def _is_readiness_run(config: pytest.Config) -> bool:
+    return _typed_kind(config) is not None and not _typed(config).file_or_dir
+
+
+def _typed_kind(config: pytest.Config) -> str | None:
+    """`--accel` from the command line itself. From `addopts` it must not replace the user's suite."""
+    if not any(str(word).startswith("--accel") for word in config.invocation_params.args):
+        return None
+    kind: str | None = _typed(config).accel
+    return kind
+
+
+def _typed(config: pytest.Config) -> Any:
+    return config._parser.parse_known_args([str(word) for word in config.invocation_params.args])

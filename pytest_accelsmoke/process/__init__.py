@@ -1,0 +1,1 @@
+"""Starting, timing and ending worker processes. Nothing here knows of devices."""

@@ -1,1 +1,0 @@
-"""Processes, deadlines and process groups of the readiness run."""

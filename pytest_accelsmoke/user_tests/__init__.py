@@ -1,1 +1,0 @@
-"""What stands behind the fixtures and the marker, in users' own tests."""
