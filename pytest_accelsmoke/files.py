@@ -7,6 +7,14 @@ from pytest_accelsmoke.errors import InputError
 from pytest_accelsmoke.text import decode, size_text
 
 
+def working_folder() -> Path | None:
+    """Return the current folder, or None if it has been deleted."""
+    try:
+        return Path.cwd()
+    except OSError:
+        return None
+
+
 def read_text(path: Path, limit: int) -> str:
     """The text of a file of at most `limit` bytes."""
     try:

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-# `accelsmoke check` leaves its head start on a plugin object of this name.
-HEAD_START = "accelsmoke-head-start"
+# `accelsmoke check` hands pytest the run that it has begun, on a plugin object of this name.
+COMMAND = "accelsmoke-command"
 
 
 class Option(NamedTuple):
@@ -31,13 +31,15 @@ OPTIONS = (
     Option("--accel-dtypes", "LIST", "only these of fp32, bf16, fp16, fp64 (default: all that the device has)"),
     Option("--accel-expect", "N", "fewer than N visible devices is NOT READY"),
     Option("--accel-timeout", "S", "limit for one check; past it, a hang (default: 60, or 300 where kernels compile)"),
-    Option("--accel-deadline", "S", "limit for the whole run (default: 5 times the timeout, at least 300)"),
+    Option("--accel-deadline", "S", "limit for the whole run (default: 8 times the timeout, at least 480)"),
     Option("--accel-duration", "S", "length of the burn at the deep level (default: 60)"),
     Option("--accel-json", "PATH", "write the result record here; {host} expands"),
     Option("--accel-prometheus", "PATH", "write metrics here, for node-exporter's textfile collector"),
+    Option("--accel-log", "PATH", "write each step with its time here, for a bug report; {host} expands"),
     Option("--accel-host", "NAME", "the node's name in the record (default: the host name)"),
     Option("--accel-strict", None, "DEGRADED exits 1"),
     Option("--accel-ignore", "CODE", "accept this finding, which becomes a note", repeats=True),
+    Option("--accel-escalate", "CODE", "this finding fails the node and drains it", repeats=True),
     Option("--accel-baseline", "RECORD", "judge rates against this record of a known-good node"),
     Option("--accel-path", "DIR", "a folder that the job needs: it must answer and have room", repeats=True),
     Option("--accel-checkpoint", "PATH", "verify the job's checkpoint, from its indexes", repeats=True),

@@ -110,6 +110,8 @@ def _device(fields: _Object) -> Device:
         physical_index=_optional(fields, "physical_index", int),
         pci=_optional(fields, "pci", str),
         uuid=_optional(fields, "uuid", str),
+        serial=_optional(fields, "serial", str),
+        firmware=_optional(fields, "firmware", str),
     )
 
 

@@ -55,6 +55,8 @@ class Device:
     physical_index: int | None = None
     pci: str | None = None
     uuid: str | None = None
+    serial: str | None = None
+    firmware: str | None = None
 
     @property
     def index(self) -> int:

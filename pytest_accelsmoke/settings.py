@@ -1,28 +1,33 @@
-"""The options of a run, read from flags and ini/TOML settings, and checked."""
+"""The settings of a run, parsed from flags, from a settings file or from keywords."""
 
-import math
+import os
 import re
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
-from pytest_accelsmoke.backends.base import DTYPES
-from pytest_accelsmoke.backends.registry import parse_kind
+from pytest_accelsmoke.backends.base import Unusable
+from pytest_accelsmoke.backends.registry import backend_for, built_in_kinds, parse_kind
 from pytest_accelsmoke.checks.spec import LEVELS
+from pytest_accelsmoke.codes import CODES, code_of
+from pytest_accelsmoke.dtypes import SHORT_NAMES, short_name
 from pytest_accelsmoke.errors import InputError
-from pytest_accelsmoke.verdict import NEVER_IGNORED
+from pytest_accelsmoke.files import working_folder
+from pytest_accelsmoke.text import suggestion
+from pytest_accelsmoke.units import parse_duration
 
 T = TypeVar("T")
 
 FAULTS = ("wrong-value", "bit-flip", "nan", "hang", "crash", "slow", "collective")
 MOST_DEVICES = 128
 _TIMEOUT, _TIMEOUT_WHERE_KERNELS_COMPILE = 60.0, 300.0
-_TIMEOUTS_PER_DEADLINE = 5
+_TIMEOUTS_PER_DEADLINE = 8
 # Pairs of nodes are tested in rounds, and a round with a hang in it takes a whole timeout.
 _EXTRA_TIMEOUTS_ACROSS_NODES = 10
-_DTYPE_ALIASES = {long: short for short, long in DTYPES.items()}
+# Libraries such as NCCL connect and load their kernels at a group's first collective, which can take minutes.
+_TIMEOUTS_FOR_A_FIRST_COLLECTIVE, _SECONDS_FOR_A_FIRST_COLLECTIVE = 4, 120.0
 
 
 @dataclass(frozen=True)
@@ -36,16 +41,18 @@ class Settings:
     kind: str = "auto"
     level: str = "standard"
     devices: tuple[int, ...] | None = None
-    dtypes: tuple[str, ...] = tuple(DTYPES)
+    dtypes: tuple[str, ...] = tuple(SHORT_NAMES)
     expect: int | None = None
     timeout: float | None = None
     deadline: float | None = None
     duration: float = 60.0
     json: Path | None = None
     prometheus: Path | None = None
+    log: Path | None = None
     host: str = ""
     strict: bool = False
     ignore: frozenset[str] = frozenset()
+    escalate: frozenset[str] = frozenset()
     baseline: Path | None = None
     paths: tuple[Path, ...] = ()
     checkpoints: tuple[Path, ...] = ()
@@ -60,6 +67,15 @@ class Settings:
         # Under a short deadline, a hang must still be called a hang before time runs out.
         return usual if self.deadline is None else min(usual, max(self.deadline / 2, 10.0))
 
+    def cuts_limit_short(self, compiles_first: bool) -> bool:
+        """Whether the deadline has made the limit shorter than the usual one, or than the one that was typed."""
+        return self.check_limit(compiles_first) < Settings(timeout=self.timeout).check_limit(compiles_first)
+
+    def first_collective_limit(self, compiles_first: bool) -> float:
+        """Never cut short: under a deadline that is too near for it, the run is out of time instead."""
+        limit = _TIMEOUTS_FOR_A_FIRST_COLLECTIVE * self.check_limit(compiles_first)
+        return limit if self.timeout is not None else max(limit, _SECONDS_FOR_A_FIRST_COLLECTIVE)
+
     def run_limit(self, compiles_first: bool) -> float:
         if self.deadline is not None:
             return self.deadline
@@ -68,31 +84,46 @@ class Settings:
         return timeouts * timeout + (self.duration + 5 * timeout if self.level == "deep" else 0)
 
 
-def read_settings(config: Any) -> Settings:
-    """From a `pytest.Config`. A flag wins over a setting."""
-    source = _Source(config)
+class Given(NamedTuple):
+    """An option's value as the user gave it: text, a number, or a list of them."""
+
+    value: object
+    # What errors call it.
+    label: str
+    # What its paths are relative to, if not to the working folder.
+    base: Path | None = None
+
+
+def settings_from_flags(flags: Mapping[str, object]) -> Settings:
+    """Parse values that are keyed by `Option.setting`. None stands for an option that was not given."""
+    return parse_settings({name: Given(value, "--" + name.replace("_", "-")) for name, value in flags.items()})
+
+
+def parse_settings(given: Mapping[str, Given]) -> Settings:
+    source = _Source(given)
+    kind = source.one("accel", parse_kind) or "auto"
     host = source.one("accel_host", _name) or socket.gethostname()
 
     def output(name: str) -> Path | None:
         paths = source.paths(name, lambda text: text.replace("{host}", host.replace("/", "_")))
         return paths[-1] if paths else None
 
-    # pytest-timeout's flag, in which 0 means no limit.
-    plugin_timeout = config.getoption("timeout", None)
-    return Settings(
-        kind=source.one("accel", parse_kind) or "auto",
+    settings = Settings(
+        kind=kind,
         level=source.one("accel_level", lambda text: _choice(text, LEVELS)) or Settings.level,
         devices=source.one("accel_devices", parse_devices),
         dtypes=source.one("accel_dtypes", _dtypes) or Settings.dtypes,
         expect=source.one("accel_expect", _count),
-        timeout=source.one("accel_timeout", _seconds) or (plugin_timeout if (plugin_timeout or 0) > 0 else None),
+        timeout=source.one("accel_timeout", _seconds),
         deadline=source.one("accel_deadline", _seconds),
         duration=source.one("accel_duration", _seconds) or Settings.duration,
         json=output("accel_json"),
         prometheus=output("accel_prometheus"),
+        log=output("accel_log"),
         host=host,
         strict=bool(source.one("accel_strict", _switch)),
-        ignore=frozenset(source.each("accel_ignore", _ignorable_code)),
+        ignore=frozenset(source.each("accel_ignore", lambda text: _ignorable(_code(text, kind)))),
+        escalate=frozenset(source.each("accel_escalate", lambda text: _escalatable(_code(text, kind)))),
         baseline=output("accel_baseline"),
         paths=source.paths("accel_path"),
         checkpoints=source.paths("accel_checkpoint"),
@@ -100,11 +131,14 @@ def read_settings(config: Any) -> Settings:
         group=bool(source.one("accel_group", _switch)),
         drills=tuple(source.each("accel_inject", _drill)),
     )
+    if both := settings.ignore & settings.escalate:
+        raise InputError(f"{min(both)} is both ignored and escalated")
+    return settings
 
 
 class _Source:
-    def __init__(self, config: Any) -> None:
-        self._config = config
+    def __init__(self, given: Mapping[str, Given]) -> None:
+        self._given = given
 
     def one(self, name: str, parse: Callable[[str], T]) -> T | None:
         texts = self._texts(name)
@@ -114,32 +148,23 @@ class _Source:
         return [self._parsed(name, parse, word) for text in self._texts(name) for word in _words(text)]
 
     def paths(self, name: str, expand: Callable[[str], str] = str) -> tuple[Path, ...]:
-        """A setting's path is relative to its file. Nothing here touches the path, which may be a hung mount."""
-        config = self._config
-        from_file = config.getoption(name) is None and config.inipath is not None and config.inipath.is_file()
-        base = config.inipath.parent if from_file else config.invocation_params.dir
-        found = (base / self._parsed(name, _path, expand(text)) for text in self._texts(name))
+        """Nothing here touches the path, which may be a hung mount."""
+        found = (
+            self._parsed(name, lambda text: _path(text, self._given[name].base), expand(text))
+            for text in self._texts(name)
+        )
         return tuple(dict.fromkeys(found))
 
     def _texts(self, name: str) -> list[str]:
-        value = self._config.getoption(name)
-        if value is not None:
-            return [str(part) for part in value] if isinstance(value, list) else [str(value)]
-        value = self._setting(name)
-        lines = [str(part) for part in value] if isinstance(value, list) else str(value).splitlines()
-        return [line.strip() for line in lines if line.strip()]
-
-    def _setting(self, name: str) -> object:
-        # In pytest 9's native TOML, a number, a switch or a list is refused where a string was declared.
-        declared = getattr(self._config, "_inicfg", {}).get(name)
-        return self._config.getini(name) if declared is None else getattr(declared, "value", declared)
+        value = self._given[name].value if name in self._given else None
+        parts = value if isinstance(value, list | tuple | set | frozenset | range) else [value]
+        return [str(part) for part in parts if part is not None]
 
     def _parsed(self, name: str, parse: Callable[[str], T], text: str) -> T:
         try:
             return parse(text)
         except InputError as error:
-            is_flag = self._config.getoption(name) is not None
-            raise InputError(f"{'--' + name.replace('_', '-') if is_flag else name}: {error}") from None
+            raise InputError(f"{self._given[name].label}: {error}") from None
 
 
 def parse_devices(text: str) -> tuple[int, ...]:
@@ -166,7 +191,7 @@ def _choice(text: str, choices: Iterable[str]) -> str:
 
 
 def _dtypes(text: str) -> tuple[str, ...]:
-    return tuple(_choice(_DTYPE_ALIASES.get(word.lower(), word), DTYPES) for word in _words(text) or [""])
+    return tuple(_choice(short_name(word), SHORT_NAMES) for word in _words(text) or [""])
 
 
 def _count(text: str) -> int:
@@ -176,13 +201,8 @@ def _count(text: str) -> int:
 
 
 def _seconds(text: str) -> float:
-    try:
-        seconds = float(text.strip().removesuffix("s"))
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds <= 1e7:
-        raise InputError(f"{text!r} is not a time; give a number of seconds above 0")
-    return seconds
+    # Longer waits overflow the system's timers.
+    return min(parse_duration(text), 1e7)
 
 
 def _switch(text: str) -> bool:
@@ -195,19 +215,48 @@ def _name(text: str) -> str:
     return text.strip()
 
 
-def _path(text: str) -> Path:
+def _path(text: str, base: Path | None) -> Path:
     if not text or "\0" in text:
         raise InputError(f"{text!r} is not a path")
+    path = (base or working_folder() or Path()) / os.path.expanduser(text)  # noqa: PTH111
+    if not path.is_absolute():
+        raise InputError(f"{text!r} is relative to the working folder, which has been deleted")
+    return path
+
+
+def _code(text: str, kind: str) -> str:
+    code = text.lower()
+    if code in CODES or re.fullmatch(r"s?xid-[0-9]{1,5}", code):
+        return code
+    from pytest_accelsmoke.checkpoints.findings import _KINDS
+    from pytest_accelsmoke.diagnosis.catalogue import causes
+
+    known = [*CODES, *causes(), *_KINDS, *_codes_of_added_backend(kind, unless_listed=code)]
+    if code not in known:
+        raise InputError(f"no finding has the code {text!r}{suggestion(code, known)}")
+    return code
+
+
+def _codes_of_added_backend(kind: str, unless_listed: str) -> tuple[str, ...]:
+    """A back end from outside that does not list its codes may have any."""
     try:
-        return Path(text).expanduser()
-    except RuntimeError:
-        return Path(text)
+        codes = () if kind in (*built_in_kinds(), "auto") else backend_for(kind).finding_codes
+    except Unusable:
+        codes = None
+    return (unless_listed,) if codes is None else codes
 
 
-def _ignorable_code(text: str) -> str:
-    if text.lower() in NEVER_IGNORED:
-        raise InputError(f"{text} cannot be ignored; nor can any of {', '.join(sorted(NEVER_IGNORED))}")
-    return text.lower()
+def _ignorable(code: str) -> str:
+    if not code_of(code).can_be_ignored:
+        protected = sorted(name for name, entry in CODES.items() if not entry.can_be_ignored)
+        raise InputError(f"{code} cannot be ignored; nor can any of {', '.join(protected)}")
+    return code
+
+
+def _escalatable(code: str) -> str:
+    if code_of(code).inconclusive_exit:
+        raise InputError(f"{code} cannot be escalated: it says nothing about the node")
+    return code
 
 
 def _drill(text: str) -> Drill:

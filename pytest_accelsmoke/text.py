@@ -1,7 +1,8 @@
 """Text as people save it, and text that is safe to show."""
 
-import codecs
+import json
 import re
+from collections.abc import Iterable
 
 _ESCAPE_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))")
 
@@ -18,21 +19,9 @@ def one_line(text: str, limit: int | None = None) -> str:
     return words if limit is None or len(words) <= limit else words[: limit - 3] + "..."
 
 
-def detect_encoding(start: bytes) -> str:
-    """The codec for a file that starts with these bytes. Windows tools write UTF-16, not always with a BOM."""
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    even, odd = start[0:64:2], start[1:64:2]
-    if odd and not any(odd) and all(even):
-        return "utf-16-le"
-    if odd and not any(even) and all(odd):
-        return "utf-16-be"
-    return "utf-8-sig"
-
-
 def decode(data: bytes) -> str:
     """The text of a file, whatever its BOM, line ends, colour codes and invalid bytes."""
-    text = data.decode(detect_encoding(data), errors="replace")
+    text = data.decode(json.detect_encoding(data), errors="replace")
     return strip_colours(text).replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -46,3 +35,10 @@ def size_text(size: float) -> str:
             return f"{size:.4g} {unit}"
         size /= 1024
     return f"{size:.4g} TiB"
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """Return the end of an error message that names the choice nearest to a mistyped word, if any is near."""
+    import difflib
+
+    return "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(word, list(choices), 1, 0.5))

@@ -2,21 +2,10 @@
 
 from dataclasses import dataclass, replace
 
+from pytest_accelsmoke.codes import code_of
 from pytest_accelsmoke.results import DRAIN_BLAMES, SEVERITY_ORDER, VERDICT_WORDS, Device, Finding, Record, Verdict
 from pytest_accelsmoke.text import one_line
 
-# Failures that say nothing about the node, with pytest's own exit code for each. A busy device exits 2.
-_INCONCLUSIVE_EXITS = {
-    "interrupted": 2,
-    "out-of-time": 2,
-    "coordinator-lost": 2,
-    "internal-error": 3,
-    "nothing-checked": 5,
-}
-NEVER_IGNORED = frozenset(
-    {"wrong-result", "hang", "crash", "cpu-fallback", "device-error", "device-busy", "site-check", "import-failed"}
-    | {"no-accelerator", "no-device", "device-lost", "device-missing", "too-few-devices", *_INCONCLUSIVE_EXITS}
-)
 # Passing these shows no computation on a device to be right.
 _NO_EVIDENCE = ("discovery", "health", "site:")
 
@@ -39,7 +28,7 @@ def decide(record: Record, strict: bool = False) -> Decision:
 
     verdict = verdict_of(findings)
     if verdict == "inconclusive":
-        return Decision(verdict, _INCONCLUSIVE_EXITS.get(findings[0].code, 2), findings, devices)
+        return Decision(verdict, code_of(findings[0].code).inconclusive_exit or 2, findings, devices)
     fails = verdict == "not_ready" or (verdict == "degraded" and strict)
     return Decision(verdict, int(fails), findings, devices)
 
@@ -52,14 +41,14 @@ def verdict_of(findings: list[Finding]) -> Verdict:
 
 
 def is_inconclusive(finding: Finding) -> bool:
-    return finding.severity == "fail" and (finding.blame == "busy" or finding.code in _INCONCLUSIVE_EXITS)
+    return finding.severity == "fail" and (finding.blame == "busy" or bool(code_of(finding.code).inconclusive_exit))
 
 
 def verdict_line(record: Record, remarks: list[str], runtime: str | None = None, expected: int | None = None) -> str:
     """For a decided record. Schedulers keep 80 bytes of it, so the cause comes first."""
     cause = "" if record.verdict == "ready" else _cause(record, record.findings[0])
     if record.drill:
-        cause = f"drill: {cause or 'the planted fault was not found'}"
+        cause = f"drill: {cause}"
     working = sum(device.verdict in ("ready", "degraded") for device in record.devices)
     kind = f"{record.accel} ({runtime})" if runtime else record.accel
     devices = f"{kind} {working}/{max(len(record.devices), expected or 0)} devices"
@@ -75,7 +64,9 @@ def device_label(device: Device) -> str:
 
 def _cause(record: Record, finding: Finding) -> str:
     alike = {
-        other.device for other in record.findings if (other.code, other.headline) == (finding.code, finding.headline)
+        other.device
+        for other in record.findings
+        if (other.code, other.headline, other.blame) == (finding.code, finding.headline, finding.blame)
     }
     labels = [device_label(device) for device in record.devices if device.id in alike]
     where = f"{labels[0]} and {len(labels) - 1} more" if len(labels) > 1 else "".join(labels)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from pytest_accelsmoke.results import Evidence, Finding, NodeBlame
+from pytest_accelsmoke.results import Action, Evidence, Finding, NodeBlame, Severity
 
 
 def blame_node(finding: Finding, blame: NodeBlame, evidence: Evidence) -> Finding:
@@ -12,3 +12,8 @@ def blame_node(finding: Finding, blame: NodeBlame, evidence: Evidence) -> Findin
     never reached by elimination. docs/readiness.md says what each kind of evidence requires.
     """
     return replace(finding, blame=blame, evidence=evidence)
+
+
+def reported(code: str, severity: Severity, blame: NodeBlame, message: str, fix: str, action: Action) -> Finding:
+    """Return a finding for a fault that the driver, the firmware or the kernel reports."""
+    return blame_node(Finding(code, severity, "unknown", message, fix, action), blame, "reported")

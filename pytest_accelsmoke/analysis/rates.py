@@ -1,11 +1,18 @@
 """Which rates are too low: beside the device's siblings, its own specification, and a known-good node."""
 
+from __future__ import annotations
+
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from pytest_accelsmoke.host.readings import DeviceFacts
+from pytest_accelsmoke.analysis.blame import blame_node
+from pytest_accelsmoke.metrics import judged_rates, metric_of
 from pytest_accelsmoke.results import Device, Finding, Record
+
+if TYPE_CHECKING:
+    from pytest_accelsmoke.host.readings import DeviceFacts
 
 # The share of the expected rate below which a reading is slow. Healthy GPUs of one model differ by up to 10%.
 _COMPUTE_SHARE = 0.8
@@ -15,19 +22,20 @@ _LINK_SHARE, _HOST_SHARE = 0.6, 0.6
 _MEMORY_PEAK_SHARE, _LINK_PEAK_SHARE = 0.5, 0.3
 
 _OWN_LINK = "its link"
-_COMPUTE_METRICS = ("tflops", "memory_gbps")
-_HOST_LINK_METRICS = ("to_device_gbps", "to_host_gbps")
-_JUDGED_METRICS = (*_COMPUTE_METRICS, *_HOST_LINK_METRICS, "fastest_gbps", "bus_gbps")
 
 
 @dataclass(frozen=True)
 class Subject:
-    """A device with the metrics of one check."""
+    """A device, or with None the node as a whole, and its metrics of one check."""
 
-    device: Device
+    device: Device | None
     metrics: Mapping[str, float]
     facts: DeviceFacts
     is_host: bool = False
+
+    @property
+    def model(self) -> str | None:
+        return self.device.name if self.device else None
 
     @property
     def is_shared(self) -> bool:
@@ -36,11 +44,12 @@ class Subject:
 
 @dataclass(frozen=True)
 class Shortfall:
-    device: str
+    device: str | None
     metric: str
     rate: float
     expected: float
     source: str
+    has_faster_sibling: bool
 
     @property
     def is_certain(self) -> bool:
@@ -48,33 +57,43 @@ class Shortfall:
         return self.source != _OWN_LINK
 
     def finding(self, check: str) -> Finding:
-        unit = "TFLOP/s" if self.metric == "tflops" else "GB/s"
+        unit, bound = metric_of(self.metric)[1:]
         again = " after measuring again" if self.is_certain else ""
         message = (
             f"{check} is slow: {self.metric} is {self.rate:.3g} {unit}{again}, "
             f"{self.rate / self.expected:.0%} of the {self.expected:.3g} of {self.source}"
         )
-        if self.metric in _COMPUTE_METRICS:
+        if bound == "device":
             fix = "Check the device's cooling, power limit and clocks."
         else:
             fix = "Check the link's width and generation, and reseat the card or its cable."
-        return Finding("slow", "warn" if self.is_certain else "note", "hardware", message, fix, "inspect", self.device)
+        finding = Finding(
+            "slow", "warn" if self.is_certain else "note", "unknown", message, fix, "inspect", self.device
+        )
+        # Software can make all devices slow, on every node.
+        return blame_node(finding, "hardware", "contrast") if self.has_faster_sibling else finding
 
 
 def shortfalls(check: str, subjects: Sequence[Subject], baseline: Record | None) -> list[Shortfall]:
     """The worst shortfall of each device that has one."""
     found = []
     for subject in subjects:
-        short = [
-            Shortfall(subject.device.id, metric, rate, expected, source)
-            for metric, rate in subject.metrics.items()
-            if metric in _JUDGED_METRICS
-            for expected, share, source in _expectations(check, metric, subject, subjects, baseline)
-            if rate < share * expected
-        ]
+        device = subject.device.id if subject.device else None
+        short = []
+        for metric, rate in judged_rates(subject.metrics).items():
+            fastest = max(_sibling_rates(metric, subject, subjects), default=0)
+            for expected, share, source in _expectations(check, metric, subject, subjects, baseline):
+                if rate < share * expected:
+                    stands_out = rate < _share(metric, subject) * fastest and fastest >= share * expected
+                    short.append(Shortfall(device, metric, rate, expected, source, stands_out))
         if short:
             found.append(min(short, key=lambda one: (not one.is_certain, one.rate / one.expected)))
     return found
+
+
+def can_be_judged(check: str, subject: Subject, subjects: Sequence[Subject], baseline: Record | None) -> bool:
+    """Whether each of the subject's rates has something to be compared with."""
+    return all(any(_expectations(check, name, subject, subjects, baseline)) for name in judged_rates(subject.metrics))
 
 
 def baseline_rate(baseline: Record, check: str, metric: str, model: str | None) -> float | None:
@@ -89,27 +108,29 @@ def baseline_rate(baseline: Record, check: str, metric: str, model: str | None) 
 def _expectations(
     check: str, metric: str, subject: Subject, subjects: Sequence[Subject], baseline: Record | None
 ) -> Iterator[tuple[float, float, str]]:
-    share = _HOST_SHARE if subject.is_host else _COMPUTE_SHARE if metric in _COMPUTE_METRICS else _LINK_SHARE
+    share = _share(metric, subject)
     # A group of another size has another bus bandwidth.
     is_comparable = baseline is not None and (metric != "bus_gbps" or len(baseline.devices) == len(subjects))
-    if baseline and is_comparable and (rate := baseline_rate(baseline, check, metric, subject.device.name)):
+    if baseline and is_comparable and (rate := baseline_rate(baseline, check, metric, subject.model)):
         yield rate, share, "the baseline"
     if subject.is_shared:
         return
-    siblings = [
-        other.metrics[metric]
-        for other in subjects
-        if other is not subject and other.device.name == subject.device.name and metric in other.metrics
-    ]
-    # Bridges join only some cards, and slots differ in width; the link's own peak is the measure for those.
-    is_by_layout = metric == "fastest_gbps" or (metric in _HOST_LINK_METRICS and _slots_differ(subjects))
-    if siblings and not is_by_layout:
+    if siblings := _sibling_rates(metric, subject, subjects):
         yield statistics.median(siblings), share, "its siblings"
     if metric == "memory_gbps" and subject.facts.memory_peak_gbps:
         yield subject.facts.memory_peak_gbps, _MEMORY_PEAK_SHARE, "its bus width and clock"
-    if metric in _HOST_LINK_METRICS and subject.facts.link_peak_gbps:
+    if metric_of(metric).bound == "host link" and subject.facts.link_peak_gbps:
         yield subject.facts.link_peak_gbps, _LINK_PEAK_SHARE, _OWN_LINK
 
 
-def _slots_differ(subjects: Sequence[Subject]) -> bool:
-    return len({subject.facts.link_peak_gbps for subject in subjects}) > 1
+def _share(metric: str, subject: Subject) -> float:
+    return _HOST_SHARE if subject.is_host else _COMPUTE_SHARE if metric_of(metric).bound == "device" else _LINK_SHARE
+
+
+def _sibling_rates(metric: str, subject: Subject, subjects: Sequence[Subject]) -> list[float]:
+    # Bridges join only some cards, and slots differ in width; the link's own peak is the measure for those.
+    slots_differ = len({other.facts.link_peak_gbps for other in subjects}) > 1
+    if metric == "fastest_gbps" or (metric_of(metric).bound == "host link" and slots_differ):
+        return []
+    siblings = (other for other in subjects if other is not subject and other.model == subject.model)
+    return [other.metrics[metric] for other in siblings if metric in other.metrics]

@@ -1,21 +1,26 @@
-"""The contract of a back end. Its module is imported in the pytest process, so it imports torch only in methods."""
+"""The contract of a back end. Its module is imported in the calling process, so it imports torch only in methods."""
 
 from __future__ import annotations
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pytest_accelsmoke.results import Device, Finding
+from pytest_accelsmoke.dtypes import SHORT_NAMES
+from pytest_accelsmoke.host.readings import Monitor, Needs
+from pytest_accelsmoke.host.variables import Switch
+from pytest_accelsmoke.results import Device, Finding, Inspection
 
 if TYPE_CHECKING:
     import torch
 
-DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
+    from pytest_accelsmoke.host.installed import TorchBuild
+
+DTYPES = SHORT_NAMES
 
 
 @dataclass(frozen=True)
@@ -73,6 +78,26 @@ class Rendezvous:
         return dist.PrefixStore(self.prefix, client)
 
 
+@dataclass(frozen=True)
+class Layout:
+    """How a back end's processes are arranged. Use one of the four below."""
+
+    # Workers are forked from one process that has called `load`. If False, each calls `load` by itself.
+    forks_after_load: bool = True
+    # One process takes every device, and `launch_ranks` starts the ranks once it has gone.
+    sole_owner: bool = False
+    # A process group cannot be formed from some of the devices.
+    groups_need_all_devices: bool = False
+    # A worker that has used its device alone cannot join a group, so new workers become the ranks.
+    ranks_need_new_workers: bool = False
+
+
+FORKED = Layout()
+SEPARATE = Layout(forks_after_load=False)
+SEPARATE_WITH_NEW_RANKS = Layout(forks_after_load=False, groups_need_all_devices=True, ranks_need_new_workers=True)
+SOLE_OWNER = Layout(sole_owner=True, groups_need_all_devices=True)
+
+
 class Unusable(Exception):
     """The back end knows why it cannot be used."""
 
@@ -91,16 +116,30 @@ class Backend(ABC):
     # The back end's name for `init_process_group`.
     collective_library: str
     install_command: str = "pip install torch"
-    # Workers are forked from one process that has called `load`. If False, each calls `load` by itself.
-    forks_after_load: bool = True
-    # One process takes every device, and `launch_ranks` starts the ranks once it has gone.
-    sole_owner: bool = False
-    # A process group cannot be formed from some of the devices.
-    groups_need_all_devices: bool = False
-    # A worker that has used its device alone cannot join a group, so new workers become the ranks.
-    ranks_need_new_workers: bool = False
+    layout: Layout = FORKED
+    # What one of its devices is called, if `inspect_layers` looks for them on the host.
+    noun: str | None = None
+    # For the verdict line of a run without --accel-group.
+    remark_when_alone: str | None = None
+    # The variables that change what its jobs do.
+    switches: tuple[Switch, ...] = ()
+    # The codes of its own findings, for a back end from outside whose codes the project's table lacks.
+    finding_codes: tuple[str, ...] | None = None
+    # Read-only commands whose output a vendor's support asks for.
+    support_commands: tuple[tuple[str, ...], ...] = ()
 
-    # In the pytest process: no torch, no vendor library.
+    # Back ends written for release 0.1.0 set or read the fields of `Layout` as attributes of their own.
+
+    @property
+    def effective_layout(self) -> Layout:
+        return Layout(*(getattr(self, flag.name) for flag in fields(Layout)))
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            return getattr(self.layout, name) if name in vars(FORKED) else object.__getattribute__(self, name)
+
+    # In the calling process: no torch, no vendor library.
 
     def preflight(self) -> None:  # noqa: B027
         """Raise `Unusable` if the vendor's library must not even be imported on this machine."""
@@ -110,8 +149,38 @@ class Backend(ABC):
         return {}
 
     def worker_variables(self, index: int, count: int) -> dict[str, str]:
-        """Variables to set, before `load`, for the worker of one of `count` devices. Needs `forks_after_load` off."""
+        """Variables to set, before `load`, for the worker of one of `count` devices. Not for a layout that forks."""
         return {}
+
+    # In a worker without torch. These only read the host.
+
+    def count_on_bus(self) -> int | None:
+        """How many of torch's devices the PCI bus accounts for. None where the two cannot be compared."""
+        return None
+
+    def inspect_layers(self, environ: Mapping[str, str], torch_count: int | None) -> Inspection | None:
+        """Say where devices go missing between the bus and torch. `torch_count` is None if torch could not tell."""
+        return None
+
+    def inspect_packages(self, torch: TorchBuild) -> Inspection:
+        """Check that the vendor's packages and driver fit this torch."""
+        return Inspection()
+
+    def torch_install_command(self) -> str:
+        from pytest_accelsmoke.host.installed import pip_command
+
+        return pip_command("install", "torch")
+
+    def inspect_variables(self, environ: Mapping[str, str]) -> Inspection:
+        """Check the variables that need more than an entry in `switches`."""
+        return Inspection()
+
+    def needs(self) -> Needs:
+        return Needs()
+
+    def open_monitor(self) -> Monitor:
+        """Open the vendor's management interface. Without one, the record says that health was not read."""
+        return Monitor()
 
     # In any process. It must touch no device.
 

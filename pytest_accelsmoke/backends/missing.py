@@ -1,6 +1,7 @@
 """The findings for devices that go missing, in the same words for every vendor."""
 
-from pytest_accelsmoke.backends.tpu.chips import present_kind
+from pytest_accelsmoke.analysis.blame import reported
+from pytest_accelsmoke.backends.registry import present_kind
 from pytest_accelsmoke.host import pci
 from pytest_accelsmoke.results import Finding
 from pytest_accelsmoke.text import counted
@@ -30,13 +31,13 @@ def all_denied(noun: str, nodes: list[str], fix: str) -> Finding:
 
 def no_driver(noun: str, on_bus: int, fix: str) -> Finding:
     message = f"the {noun} driver is not loaded: {counted(on_bus, noun)} on the bus, and the driver has none"
-    return Finding("driver-not-loaded", "fail", "system", message, fix, "configure")
+    return reported("driver-not-loaded", "fail", "system", message, fix, "configure")
 
 
 def lost(noun: str, on_bus: int, working: int, detail: str = "") -> Finding:
     message = f"{counted(on_bus, noun)} on the bus, the driver sees {working}: {detail or 'expected all of them'}"
     fix = "Read the kernel log (dmesg), then power-cycle the node. If the device stays away, reseat or replace it."
-    return Finding("device-lost", "fail", "hardware", message, fix, "reboot")
+    return reported("device-lost", "fail", "hardware", message, fix, "reboot")
 
 
 def withheld(noun: str, on_bus: int, given: int) -> Finding:

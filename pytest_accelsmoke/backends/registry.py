@@ -1,61 +1,66 @@
-"""Finds the back end for a kind."""
+"""Finds the back end for a kind, among the vendors' folders beside this file and the installed entry points.
+
+A vendor's `__init__` has `KINDS`, `backend_for(kind)` and `presence()`, and imports the rest only when called.
+"""
 
 import importlib
-from typing import TYPE_CHECKING
+from enum import IntEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from pytest_accelsmoke.backends.base import Backend, Unusable
 from pytest_accelsmoke.errors import InputError
-from pytest_accelsmoke.host.installed import uses_torch_tpu
 from pytest_accelsmoke.results import Finding
 
 if TYPE_CHECKING:
-    from importlib.metadata import EntryPoints
+    from importlib.metadata import EntryPoint
 
 ENTRY_POINT_GROUP = "accelsmoke.backends"
 
-_BUILT_IN = {
-    "cuda": "nvidia.backend.CudaBackend",
-    "tpu": "tpu.xla.TpuBackend",
-    "xla": "tpu.xla.XlaBackend",
-    "npu": "ascend.backend.NpuBackend",
-    "cpu": "cpu.CpuBackend",
-}
+
+class Presence(IntEnum):
+    ABSENT = 0
+    ON_BUS = 1
+    # It has device nodes here.
+    REACHABLE = 2
+
+
+def vendors() -> list[Any]:
+    names = sorted(path.parent.name for path in Path(__file__).parent.glob("*/__init__.py"))
+    return [importlib.import_module(f"{__package__}.{name}") for name in names]
+
+
+def built_in_kinds() -> list[str]:
+    return sorted({kind for vendor in vendors() for kind in vendor.KINDS})
 
 
 def parse_kind(text: str) -> str:
-    kind = text.strip().lower()
-    if kind in _BUILT_IN or kind == "auto":
-        return kind
-    added = sorted(entry.name.lower() for entry in _entry_points())
-    if kind not in added:
-        raise InputError(f"unknown kind {text!r}; choose from {', '.join([*_BUILT_IN, 'auto', *added])}")
+    kind, kinds = text.strip().lower(), [*built_in_kinds(), "auto"]
+    if kind not in kinds and kind not in _entry_points():
+        raise InputError(f"unknown kind {text!r}; choose from {', '.join([*kinds, *_entry_points()])}")
     return kind
+
+
+def present_kind() -> str | None:
+    """Return the kind of accelerator that the machine has. Of several, the one that this process can reach."""
+    presence, kind = max((vendor.presence(), vendor.KINDS[0]) for vendor in vendors())
+    return str(kind) if presence else None
 
 
 def backend_for(kind: str) -> Backend:
     """Raises Unusable for `auto` on a machine with no accelerator, and for an added back end that will not load."""
+    kind = (present_kind() or kind) if kind == "auto" else kind
     if kind == "auto":
-        kind = _kind_on_this_machine()
-    if kind not in _BUILT_IN:
-        return _added_backend(kind)
-    name = "tpu.torchtpu.TorchTpuBackend" if kind == "tpu" and uses_torch_tpu() else _BUILT_IN[kind]
-    module, _, class_name = name.rpartition(".")
-    backend: Backend = getattr(importlib.import_module(f"{__package__}.{module}"), class_name)()
-    return backend
-
-
-def _kind_on_this_machine() -> str:
-    from pytest_accelsmoke.backends.tpu.chips import present_kind
-
-    if kind := present_kind():
-        return kind
-    message = "no accelerator found: this machine shows no GPU, TPU or Ascend NPU, on the PCI bus or in /dev"
-    fix = "Use a node or a container that has one, or check the processor with --accel=cpu."
-    raise Unusable(Finding("no-accelerator", "fail", "environment", message, fix, "configure"))
+        message = "no accelerator found: this machine shows no GPU, TPU or Ascend NPU, on the PCI bus or in /dev"
+        fix = "Use a node or a container that has one, or check the processor with --accel=cpu."
+        raise Unusable(Finding("no-accelerator", "fail", "environment", message, fix, "configure"))
+    # Two vendors may share a kind. The first then gives None on a machine that is the other's.
+    offers = (vendor.backend_for(kind) for vendor in vendors() if kind in vendor.KINDS)
+    return next(filter(None, offers), None) or _added_backend(kind)
 
 
 def _added_backend(kind: str) -> Backend:
-    entry = next(entry for entry in _entry_points() if entry.name.lower() == kind)
+    entry = _entry_points()[kind]
     try:
         backend: Backend = entry.load()()
     except Exception as error:
@@ -65,7 +70,7 @@ def _added_backend(kind: str) -> Backend:
     return backend
 
 
-def _entry_points() -> "EntryPoints":
+def _entry_points() -> dict[str, "EntryPoint"]:
     from importlib.metadata import entry_points
 
-    return entry_points(group=ENTRY_POINT_GROUP)
+    return {entry.name.lower(): entry for entry in entry_points(group=ENTRY_POINT_GROUP)}

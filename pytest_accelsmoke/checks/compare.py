@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
+from pytest_accelsmoke.analysis.observations import Proof
 from pytest_accelsmoke.checks.spec import WrongValues
 
 if TYPE_CHECKING:
@@ -19,36 +20,47 @@ APPROXIMATION = 2e-4
 _TYPICAL_ELEMENTS = 4
 
 
-def expect_close(what: str, actual: Tensor, expected: Tensor, tolerance: float) -> float:
-    """Bound both the norm of the error and each element's. Returns the relative error."""
+class Closeness(NamedTuple):
+    relative_error: float
+    # Of what the norm or the worst element was allowed.
+    share_used: float
+    tolerance: float
+
+
+def expect_close(what: str, actual: Tensor, expected: Tensor, tolerance: float) -> Closeness:
+    """Bound both the norm of the error and each element's."""
     _expect_same_shape(what, actual, expected)
     actual, expected = actual.double(), expected.double()
     # An infinity is right only where the same one is expected.
     error = (actual - expected).abs().masked_fill(actual == expected, 0)
     sizes = expected.abs().nan_to_num(nan=0, posinf=0)
     typical = float(sizes.square().mean().sqrt())
+    allowed = tolerance * (_TYPICAL_ELEMENTS * typical + sizes)
     # Written so that NaN, which is not less than anything, is wrong.
-    wrong = ~(error <= tolerance * (_TYPICAL_ELEMENTS * typical + sizes))
+    wrong = ~(error <= allowed)
     if wrong.any():
         raise WrongValues(_describe(what, actual, expected, wrong) + f" (tolerance {tolerance:g})")
     size = float(error.square().mean().sqrt())
     relative_error = size / typical if size > 0 else 0.0
     if not relative_error <= tolerance:
         raise WrongValues(f"{what} has a relative error of {relative_error:.2g}, expected at most {tolerance:g}")
-    return relative_error
+    share = max(relative_error / tolerance, float((error / allowed).nan_to_num().max())) if size > 0 else 0.0
+    return Closeness(relative_error, share, tolerance)
 
 
-def expect_equal(what: str, actual: Tensor, expected: Tensor, sender: int | None = None) -> None:
+def expect_equal(
+    what: str, actual: Tensor, expected: Tensor, sender: int | None = None, proof: Proof | None = None
+) -> None:
     _expect_same_shape(what, actual, expected)
     if actual.dtype != expected.dtype:
         actual, expected = actual.double(), expected.double()
     wrong = actual != expected
     if wrong.any():
-        raise WrongValues(_describe(what, actual, expected, wrong) + " exactly", sender)
+        raise WrongValues(_describe(what, actual, expected, wrong) + " exactly", sender, proof)
 
 
 def expect_same_bits(what: str, actual: Tensor, expected: Tensor, offset: int = 0) -> None:
-    """`offset` is where these tensors start, in bytes, within whatever `what` names."""
+    """For copies and memory patterns. `offset` is where these tensors start, in bytes, within whatever `what` names."""
     import torch
 
     _expect_same_shape(what, actual, expected)
@@ -61,7 +73,8 @@ def expect_same_bits(what: str, actual: Tensor, expected: Tensor, offset: int = 
         got, wanted = int(seen[first]), int(meant[first])
         raise WrongValues(
             f"{what} differs in {len(places)} of {len(seen)} bytes; at offset {offset + first:#x} it reads "
-            f"{got:#04x}, expected {wanted:#04x} (flipped bits {got ^ wanted:#010b})"
+            f"{got:#04x}, expected {wanted:#04x} (flipped bits {got ^ wanted:#010b})",
+            proof="exact",
         )
 
 

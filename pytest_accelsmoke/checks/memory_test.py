@@ -19,7 +19,7 @@ _LARGEST_BLOCK = 256 << 20
 _BLOCKS_OF_WORKSPACE = 2
 
 
-class Sweep:
+class MemoryTest:
     """Each word is the XOR of a random number for its row and one for its column, so no two rows are alike."""
 
     def __init__(self, device: Target, size: int) -> None:
@@ -57,7 +57,10 @@ class Sweep:
                 expected = self._rows[number] ^ self._columns
                 compare.expect_same_bits(what, self._device.fetch(block), expected, number * self.block_bytes)
                 offset = number * self.block_bytes
-                raise WrongValues(f"{what} read wrong once, in the block at offset {offset:#x}, and right when reread")
+                raise WrongValues(
+                    f"{what} read wrong once, in the block at offset {offset:#x}, and right when reread",
+                    proof="unrepeatable",
+                )
             self._report_progress("reading", number)
 
     def _pattern(self, number: int) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING, NoReturn
 
+from pytest_accelsmoke.analysis.observations import Proof
 from pytest_accelsmoke.checks import compare
 from pytest_accelsmoke.checks.reference import integers, seeded
 from pytest_accelsmoke.checks.spec import WrongValues
@@ -71,7 +72,8 @@ class ExactProduct:
             expected = int(exact[row])
         raise WrongValues(
             f"{what} has wrong checksums in {len(wrong_rows)} rows and {len(wrong_columns)} columns; "
-            f"at [{row}, {column}] it is {float(result[row, column]):.9g}, and the host computes {expected}"
+            f"at [{row}, {column}] it is {float(result[row, column]):.9g}, and the host computes {expected}",
+            proof="exact",
         )
 
 
@@ -146,12 +148,12 @@ def differ(device: Target, first: Tensor, second: Tensor) -> bool:
     return bool(device.fetch((first != second).any()))
 
 
-def expect_identical(device: Target, what: str, result: Tensor, verified: Tensor) -> None:
+def expect_identical(device: Target, what: str, result: Tensor, verified: Tensor, proof: Proof | None) -> None:
     if differ(device, result, verified):
-        raise_difference(device, what, result, verified)
+        raise_difference(device, what, result, verified, proof)
 
 
-def raise_difference(device: Target, what: str, result: Tensor, verified: Tensor) -> NoReturn:
+def raise_difference(device: Target, what: str, result: Tensor, verified: Tensor, proof: Proof | None) -> NoReturn:
     """The device says that these differ: have the host confirm and locate it."""
-    compare.expect_equal(what, device.fetch(result), device.fetch(verified))
+    compare.expect_equal(what, device.fetch(result), device.fetch(verified), proof=proof)
     raise WrongValues(f"the device's own comparison found {what} wrong, though the host finds it right")

@@ -4,18 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
+from pytest_accelsmoke.analysis.observations import Proof, Waits
+
 LEVELS = ("quick", "standard", "deep")
-# The suite's modules, in the order in which they run and are shown.
-MODULES = (
-    "test_node",
-    "test_operations",
-    "test_training",
-    "test_groups",
-    "test_integrity",
-    "test_rates",
-    "test_endurance",
-    "test_cluster",
-)
 
 # node: in a worker without torch. health: in the vendor's monitor. device: in the device's own worker.
 # peers: in one worker that holds all devices. group: in every rank. nodes: in every rank of every node.
@@ -37,6 +28,14 @@ class Check:
     takes_turns: bool = False
     # Its limit, in multiples of --accel-timeout.
     patience: float = 1.0
+    # What its steps wait for, unless they say otherwise. By default the device, or in a group the other ranks.
+    waits: Waits | None = None
+    # It takes so many readings of its rate, over so long, that a doubtful one is not measured again.
+    is_sustained: bool = False
+    # Planted faults break it in ways that no device does.
+    runs_under_drill: bool = True
+    # For scope `node`: it runs once for each path in this field of the settings, as `ID:PATH`.
+    each: str | None = None
 
 
 def check(id: str, **properties: Any) -> Callable[[F], F]:
@@ -50,11 +49,14 @@ def check(id: str, **properties: Any) -> Callable[[F], F]:
 
 
 class WrongValues(AssertionError):
-    """A result differs from its reference. In a group, `sender` is the rank that the wrong part came from."""
+    """A result differs from its reference. In a group, `sender` is the rank that the wrong part came from.
 
-    def __init__(self, seen: str, sender: int | None = None) -> None:
+    Only with a `proof` can it drain a device that has no sibling to be compared with.
+    """
+
+    def __init__(self, seen: str, sender: int | None = None, proof: Proof | None = None) -> None:
         super().__init__(seen)
-        self.sender = sender
+        self.sender, self.proof = sender, proof
 
 
 class RanOnHost(AssertionError):

@@ -6,24 +6,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from pytest_accelsmoke.backends.base import DTYPES, Backend, Traits
+from pytest_accelsmoke.analysis.observations import Proof, Result, Waits
+from pytest_accelsmoke.backends.base import Backend, Traits
 from pytest_accelsmoke.checks import compare
 from pytest_accelsmoke.checks.spec import NotApplicable, RanOnHost
+from pytest_accelsmoke.dtypes import SHORT_NAMES
 from pytest_accelsmoke.process import server
-from pytest_accelsmoke.results import Finding
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
-
-
-@dataclass
-class Observations:
-    """What a test that passed sends back."""
-
-    metrics: dict[str, float] = field(default_factory=dict)
-    detail: str | None = None
-    findings: list[Finding] = field(default_factory=list)
 
 
 @dataclass
@@ -40,13 +32,16 @@ class Target:
     judges_speed: bool = True
     burn_seconds: float = 0.0
     peers: list[Target] = field(default_factory=list)
-    seen: Observations = field(default_factory=Observations)
+    waits: Waits = "device"
+    # What the test sends back if it passes.
+    seen: Result = field(default_factory=lambda: Result("passed"))
 
-    def step(self, name: str) -> None:
-        server.step(name)
+    def step(self, name: str, waits: Waits | None = None) -> None:
+        """Say what comes next. A step that waits for a file or a compiler says "other": a hang there drains nothing."""
+        server.step(name, waits or self.waits)
 
     def still_working(self, progress: str) -> None:
-        server.step(progress, restarts_clock=True)
+        server.step(progress, self.waits, restarts_clock=True)
 
     def skip(self, reason: str) -> NoReturn:
         raise NotApplicable(reason)
@@ -75,14 +70,15 @@ class Target:
         self.synchronize()
         return tensor.detach().to("cpu", copy=True)
 
-    def expect_equal(self, what: str, result: Tensor, expected: Tensor) -> None:
-        compare.expect_equal(what, self.fetch(result), expected)
+    def expect_equal(self, what: str, result: Tensor, expected: Tensor, proof: Proof | None = None) -> None:
+        compare.expect_equal(what, self.fetch(result), expected, proof=proof)
 
     def expect_close(self, what: str, result: Tensor, expected: Tensor, tolerance: float) -> None:
         self.note_error(compare.expect_close(what, self.fetch(result), expected, tolerance))
 
-    def note_error(self, relative_error: float) -> None:
-        self.seen.metrics["relative_error"] = max(relative_error, self.seen.metrics.get("relative_error", 0.0))
+    def note_error(self, found: compare.Closeness) -> None:
+        self.seen.metrics["relative_error"] = max(found.relative_error, self.seen.metrics.get("relative_error", 0.0))
+        self.seen.closest_call = max((found.share_used, found.tolerance), self.seen.closest_call or (0.0, 0.0))
 
 
 @dataclass
@@ -98,5 +94,5 @@ class Rank:
 def torch_dtype(name: str) -> torch.dtype:
     import torch
 
-    dtype: torch.dtype = getattr(torch, DTYPES[name])
+    dtype: torch.dtype = getattr(torch, SHORT_NAMES[name])
     return dtype

@@ -4,6 +4,8 @@ from pytest_accelsmoke.checks import test_groups, test_rates
 from pytest_accelsmoke.checks.spec import check
 from pytest_accelsmoke.checks.target import Rank
 
+POSITION = 80
+
 
 @check("cross-node-collectives", scope="nodes")
 def test_collectives_work_across_nodes(rank: Rank) -> None:

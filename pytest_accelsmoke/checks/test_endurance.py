@@ -16,6 +16,7 @@ from pytest_accelsmoke.text import one_line
 if TYPE_CHECKING:
     from torch import Tensor
 
+POSITION = 70
 # The operands are repeated along the inner dimension, so that comparing a result costs little beside computing it.
 _DEPTH = 4
 _RESULTS_PER_BATCH = 16
@@ -24,7 +25,7 @@ _WINDOWS = 20
 _HOT_SHARE_OF_COLD = 0.7
 
 
-@check("compile", level="deep", patience=5)
+@check("compile", level="deep", patience=5, waits="other", runs_under_drill=False)
 def test_compiled_function_agrees_with_the_host(device: Target) -> None:
     import torch
 
@@ -54,7 +55,7 @@ def _is_the_compilers(error: Exception) -> bool:
     return any(name.startswith(("torch._dynamo", "torch._inductor")) for name in modules) or "support" in str(error)
 
 
-@check("burn", level="deep", takes_whole_device=True)
+@check("burn", level="deep", takes_whole_device=True, is_sustained=True)
 def test_device_stays_correct_and_fast_when_hot(device: Target) -> None:
     preferred = ("fp32", "bf16") if device.traits.is_host else ("bf16", "fp16", "fp32")
     dtype = next((name for name in preferred if name in device.dtypes), device.dtypes[0])
@@ -66,7 +67,7 @@ def test_device_stays_correct_and_fast_when_hot(device: Target) -> None:
     if device.judges_speed and _hot(rates) < _HOT_SHARE_OF_COLD * cold:
         message = f"slows down when hot: from {cold:.3g} to {_hot(rates):.3g} TFLOP/s, expected to lose at most 30%"
         fix = "Check the fans, the airflow, the heat sink's seating and the power supply."
-        device.seen.findings.append(Finding("slows-when-hot", "warn", "hardware", message, fix, "inspect", device.id))
+        device.seen.findings.append(Finding("slows-when-hot", "warn", "unknown", message, fix, "inspect", device.id))
     device.seen.metrics |= {"tflops": _hot(rates), "cold_tflops": cold, "results_compared": burn.results_compared}
     device.seen.detail = f"no corruption seen in {burn.results_compared} {dtype} products"
 
@@ -124,5 +125,5 @@ class _Burn:
         results = [self._product() for _ in range(_RESULTS_PER_BATCH)]
         wrong = self._device.fetch(torch.stack([(result != self._verified).any() for result in results]))
         for position in wrong.nonzero().flatten().tolist():
-            products.raise_difference(self._device, self._what, results[position], self._verified)
+            products.raise_difference(self._device, self._what, results[position], self._verified, "unrepeatable")
         self.results_compared += len(results)

@@ -14,6 +14,7 @@ from pytest_accelsmoke.checks.target import Rank
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+POSITION = 40
 _VALUES_OVER_ALL_RANKS = 1 << 16
 _SAMPLES_OVER_ALL_RANKS = 32
 _DDP_STEPS = 3
@@ -45,9 +46,9 @@ def test_collectives_deliver_every_ranks_values(rank: Rank) -> None:
     received = device.fetch(received)
 
     senders = (gathered != everyone).any(1).nonzero().flatten().tolist()
-    compare.expect_equal("all-gather", gathered, everyone, sender=senders[0] if len(senders) == 1 else None)
-    compare.expect_equal("all-reduce", summed, everyone.double().sum(0))
-    compare.expect_equal("broadcast", received, everyone[root])
+    compare.expect_equal("all-gather", gathered, everyone, senders[0] if len(senders) == 1 else None, "exact")
+    compare.expect_equal("all-reduce", summed, everyone.double().sum(0), proof="exact")
+    compare.expect_equal("broadcast", received, everyone[root], proof="exact")
 
 
 @check("ddp", scope="group")
@@ -66,10 +67,11 @@ def test_ddp_trains_like_a_single_process(rank: Rank) -> None:
     _train(rank, model, inputs.float(), targets.float(), batch_size)
     reached = {name: device.fetch(weight) for name, weight in model.state_dict().items()}
 
-    device.step("saving a checkpoint")
+    device.step("saving a checkpoint", "other")
     checkpoint = rank.folder / "checkpoint.pt"
     if rank.leads_node:
         torch.save(reached, checkpoint)
+    device.step("comparing the ranks' weights")
     flat = torch.cat([weight.flatten() for weight in reached.values()])
     # Every rank contributes to an all-reduce, so none gets past it before the file is whole.
     of_rank_zero = device.put(flat if rank.number == 0 else torch.zeros_like(flat))
@@ -80,7 +82,7 @@ def test_ddp_trains_like_a_single_process(rank: Rank) -> None:
     perceptron.expect_moved(device, weights, list(reached.values()), perceptron.trained(weights, batches))
     compare.expect_equal("this rank's copy of the trained weights, beside rank 0's,", flat, of_rank_zero)
 
-    device.step("loading the checkpoint")
+    device.step("loading the checkpoint", "other")
     restored = perceptron.build(device, weights)
     restored.load_state_dict(torch.load(checkpoint, weights_only=True))
     for name, weight in restored.state_dict().items():

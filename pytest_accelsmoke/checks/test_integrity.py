@@ -1,12 +1,13 @@
 """Memory keeps what is written, and large computations show no silent corruption."""
 
 from pytest_accelsmoke.checks import compare, products, transformer
-from pytest_accelsmoke.checks.memory_test import Sweep
+from pytest_accelsmoke.checks.memory_test import MemoryTest
 from pytest_accelsmoke.checks.spec import check
 from pytest_accelsmoke.checks.target import Target, torch_dtype
 from pytest_accelsmoke.results import Finding
 from pytest_accelsmoke.text import size_text
 
+POSITION = 50
 _SHARE_TO_SWEEP, _SHARE_PROMISED = 0.95, 0.9
 _FIXED_SWEEP = 8 << 20
 # Powers of two, which move the exponents through the format's range and change no digit.
@@ -19,7 +20,7 @@ _ROLLS = (1, 77)
 def test_memory_keeps_a_pattern_and_its_inverse(device: Target) -> None:
     device.backend.release_memory()
     free = None if device.traits.shares_host_memory else device.backend.free_memory(device.torch)
-    sweep = Sweep(device, _FIXED_SWEEP if free is None else int(free * _SHARE_TO_SWEEP))
+    sweep = MemoryTest(device, _FIXED_SWEEP if free is None else int(free * _SHARE_TO_SWEEP))
     try:
         sweep.fill()
         sweep.verify("the pattern")
@@ -52,7 +53,7 @@ def test_large_products_show_no_corruption(device: Target, dtype: str) -> None:
         what = f"the {dtype} product at scale 2**{exponent}"
         device.step(what)
         scaled = (left.roll(roll, 0) * 2.0**exponent) @ right
-        products.expect_identical(device, what, scaled.roll(-roll, 0) * 2.0**-exponent, verified)
+        products.expect_identical(device, what, scaled.roll(-roll, 0) * 2.0**-exponent, verified, "exact")
 
     what = f"the {dtype} product of random values"
     device.step(what)

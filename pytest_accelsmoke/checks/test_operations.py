@@ -7,11 +7,13 @@ from pytest_accelsmoke.checks import compare, reference
 from pytest_accelsmoke.checks.spec import check
 from pytest_accelsmoke.checks.target import Target
 
+POSITION = 20
 
-@check("discovery")
+
+@check("discovery", waits="start")
 def test_device_is_there_and_opens(device: Target) -> None:
     values = reference.integers(0, 16, largest=100).float()
-    device.expect_equal("a first tensor", device.put(values), values)
+    device.expect_equal("a first tensor", device.put(values), values, "exact")
     if not device.traits.shares_host_memory and (free := device.backend.free_memory(device.torch)) is not None:
         device.seen.metrics["free_memory_bytes"] = free
 
@@ -65,7 +67,7 @@ def test_matmul_agrees_with_the_host(device: Target, dtype: str) -> None:
     device.step(f"{dtype} product of integers")
     left, right = (reference.integers(seed, size, size, largest=1).double() for seed in (4, 5))
     result = device.put(left, dtype) @ device.put(right, dtype)
-    device.expect_equal(f"the {dtype} product of integers", result, reference.product(left, right))
+    device.expect_equal(f"the {dtype} product of integers", result, reference.product(left, right), "exact")
 
     device.step(f"{dtype} product of random values")
     left, right = (reference.normal(seed, size, size, dtype=dtype) for seed in (6, 7))

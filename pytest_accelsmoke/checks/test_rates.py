@@ -1,4 +1,4 @@
-"""How fast each device is. Every test also checks its values; the runner judges the rates against each other."""
+"""How fast each device is. Every test also checks its values; the engine judges the rates against each other."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from pytest_accelsmoke.checks.timing import seconds_per_call
 if TYPE_CHECKING:
     from torch import Tensor
 
+POSITION = 60
 _MIB = 1 << 20
 _WORDS_PER_ROW = 1 << 12
 
@@ -35,7 +36,9 @@ def test_memory_rate(device: Target) -> None:
     source = device.put(rows)[:, None] + device.put(columns)
     result = source.clone()
     seconds, _ = seconds_per_call(device, lambda: torch.add(source, 1, out=result))
-    products.expect_identical(device, "the timed sum", result, device.put(rows + 1)[:, None] + device.put(columns))
+    products.expect_identical(
+        device, "the timed sum", result, device.put(rows + 1)[:, None] + device.put(columns), None
+    )
     device.expect_equal("the last row of the timed sum", result[-1], rows[-1] + columns + 1)
     device.seen.metrics["memory_gbps"] = 2 * size / seconds / 1e9
 
@@ -74,7 +77,7 @@ def _copy_rate(device: Target, peer: Target, source: Tensor) -> float:
     seconds, arrived = seconds_per_call(peer, lambda: source.to(peer.torch, copy=True), calls=2)
     if products.differ(peer, arrived, _pattern(size, peer)):
         compare.expect_same_bits(f"the copy to {peer.id}", peer.fetch(arrived), _pattern(size))
-        products.raise_difference(peer, f"the copy to {peer.id}", arrived, _pattern(size, peer))
+        products.raise_difference(peer, f"the copy to {peer.id}", arrived, _pattern(size, peer), "exact")
     return size / seconds / 1e9
 
 
@@ -100,7 +103,7 @@ def test_all_reduce_rate(rank: Rank) -> None:
     summed = all_reduce(column + device.put(row + rank.number % 7))
     device.synchronize()
     expected = device.put(rank.world_size * row + sum(number % 7 for number in range(rank.world_size)))
-    products.expect_identical(device, "the timed all-reduce", summed, expected.expand_as(summed))
+    products.expect_identical(device, "the timed all-reduce", summed, expected.expand_as(summed), "exact")
     device.seen.metrics["bus_gbps"] = size / seconds / 1e9 * 2 * (rank.world_size - 1) / rank.world_size
 
 

@@ -4,6 +4,7 @@ from pytest_accelsmoke.checks import perceptron
 from pytest_accelsmoke.checks.spec import WrongValues, check
 from pytest_accelsmoke.checks.target import Target
 
+POSITION = 30
 _SGD_STEPS = 4
 
 

@@ -2,20 +2,34 @@
 
 import argparse
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 from pytest_accelsmoke.errors import InputError
 from pytest_accelsmoke.results import Finding
-from pytest_accelsmoke.text import one_line
+from pytest_accelsmoke.text import one_line, suggestion
 from pytest_accelsmoke.units import parse_duration
 
 
 class Parser(argparse.ArgumentParser):
     """Reports a wrong option as one line and exit 4, like pytest."""
 
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        options, strays = self.parse_known_args(args, namespace)
+        if strays:
+            near = suggestion(strays[0].partition("=")[0], _flags(self)) if strays[0].startswith("-") else ""
+            self.error(f"unrecognized arguments: {' '.join(strays)}{near}")
+        return options
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see `{self.prog} --help`)")
+
+
+def _flags(parser: argparse.ArgumentParser) -> Iterator[str]:
+    for action in parser._actions:
+        yield from action.option_strings
+        for subparser in action.choices.values() if isinstance(action, argparse._SubParsersAction) else ():
+            yield from _flags(subparser)
 
 
 def duration(text: str) -> float:

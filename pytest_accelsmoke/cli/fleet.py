@@ -3,8 +3,8 @@
 import argparse
 import signal
 from pathlib import Path
-from types import SimpleNamespace
 
+from pytest_accelsmoke.cli.check import parse_options
 from pytest_accelsmoke.cli.common import Parser, duration, print_json
 from pytest_accelsmoke.errors import InputError
 from pytest_accelsmoke.fleet.check_options import option_value
@@ -14,10 +14,9 @@ from pytest_accelsmoke.fleet.hosts import parse_hosts
 from pytest_accelsmoke.fleet.remote import RemoteCheck
 from pytest_accelsmoke.fleet.ssh import DEFAULT_FANOUT, require_ssh
 from pytest_accelsmoke.fleet.summary import EXIT_STATUS, summarise, worst_verdict
-from pytest_accelsmoke.options import OPTIONS
 from pytest_accelsmoke.reports.fleet_json import fleet_json
 from pytest_accelsmoke.reports.fleet_text import fleet_text
-from pytest_accelsmoke.settings import Settings, read_settings
+from pytest_accelsmoke.settings import Settings
 
 DEFAULT_TIMEOUT = 900
 # For logging in, activating and sending the record, beyond the check's own deadline.
@@ -70,20 +69,7 @@ def _remote_check(options: argparse.Namespace, check_options: list[str]) -> Remo
 
 def _check_settings(options: list[str]) -> Settings:
     """Read here, so that a typo is refused before it reaches a thousand hosts. pytest's own options pass."""
-    parser = Parser(prog="accelsmoke check", add_help=False, allow_abbrev=False)
-    for option in OPTIONS:
-        parser.add_argument(option.flag, **option.parser_arguments())
-    flags, others = parser.parse_known_args(options)
-    if unknown := [word for word in others if word.startswith("--accel")]:
-        raise InputError(f"unknown check option {unknown[0]} (see `accelsmoke check --help`)")
-    # As much of a pytest.Config as there is without a settings file.
-    config = SimpleNamespace(
-        getoption=vars(flags).get,
-        getini=lambda name: "",
-        inipath=None,
-        invocation_params=SimpleNamespace(dir=Path()),
-    )
-    return read_settings(config)
+    return parse_options(options, "accelsmoke check")[0]
 
 
 def _ssh_options(options: argparse.Namespace) -> list[str]:

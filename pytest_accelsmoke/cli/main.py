@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from pytest_accelsmoke import __version__
 from pytest_accelsmoke.errors import USAGE_EXIT, InputError
-from pytest_accelsmoke.text import one_line
+from pytest_accelsmoke.text import one_line, suggestion
 
 INTERRUPTED_EXIT = 2
 CLOSED_PIPE_EXIT = 141
@@ -16,6 +16,7 @@ CLOSED_PIPE_EXIT = 141
 # Each is a module of this package with `main(arguments: list[str]) -> int`.
 SUBCOMMANDS = {
     "check": "tell whether this node can run a PyTorch job",
+    "selftest": "on a known-good node, tell whether this tool is right here",
     "explain": "name the cause and the fix for an error log",
     "fleet": "run the check on many hosts over SSH",
     "report": "summarise result records and find outliers",
@@ -56,7 +57,7 @@ def _dispatch(arguments: list[str]) -> int:
         print(f"accelsmoke {__version__}")
         return 0
     if command not in SUBCOMMANDS:
-        raise InputError(f"unknown command {command!r}; choose from {choices}")
+        raise InputError(f"unknown command {command!r}; choose from {choices}{suggestion(command, SUBCOMMANDS)}")
     status: int = importlib.import_module(f"{__package__}.{command}").main(arguments[1:])
     return status
 

@@ -1,11 +1,13 @@
 """Finds the devices, or the layer at which they go missing."""
 
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from pytest_accelsmoke.backends.base import Inventory
-from pytest_accelsmoke.engine import failures
+from pytest_accelsmoke.backends.base import Backend, Inventory
+from pytest_accelsmoke.engine import observation
 from pytest_accelsmoke.engine.loader import Loader
+from pytest_accelsmoke.process import server
+from pytest_accelsmoke.process.tree import ProcessTree
 from pytest_accelsmoke.process.worker import Worker, WorkerError, WorkerHung, WorkerRaised
 from pytest_accelsmoke.results import Device, Finding, Inspection
 from pytest_accelsmoke.settings import Settings
@@ -28,48 +30,78 @@ class Discovery:
 
 
 def discover(loader: Loader, settings: Settings) -> Discovery:
-    found = Discovery()
+    backend, tree = loader.backend, loader.tree
     try:
         probe = loader.worker()
     except WorkerError as error:
-        found.report.findings.append(failures.import_failure(loader.backend, error, loader.runtime.scratch))
-        found.traceback = error.traceback
-        _add_layers(found, loader, settings, None)
-        return found
+        # A missing package needs no device to be named, so it comes first.
+        layers = look_at_layers(tree, backend, settings, None)
+        layers.findings.insert(0, observation.import_failure(backend, error, tree.scratch))
+        return Discovery(report=layers, traceback=error.traceback)
 
     loader.preload_checks()
     # Where one process owns all devices, listing them also starts their runtime.
-    limit = settings.check_limit(compiles_first=loader.backend.sole_owner)
+    sole_owner = backend.effective_layout.sole_owner
+    limit = settings.check_limit(compiles_first=sole_owner)
     try:
-        found.inventory = probe.call(calls.discover, loader.backend, settings.devices, limit=limit)
+        inventory = probe.call(calls.discover, backend, settings.devices, limit=limit)
     except WorkerError as error:
-        found.report.findings.append(failures.judge("discovery", error, loader.runtime.scratch))
-        found.traceback = error.traceback
         probe.kill()
-        _add_layers(found, loader, settings, 0 if isinstance(error, WorkerRaised) else None)
-        return found
-    if loader.backend.sole_owner:
-        found.owner = probe
-    else:
+        failure = observation.observe("discovery", error, tree.scratch, settings.cuts_limit_short(sole_owner))
+        torch_count = 0 if isinstance(error, WorkerRaised) and not failure.limit_hit else None
+        layers = look_at_layers(tree, backend, settings, torch_count, has_hung=failure.kind == "hang")
+        # A missing device comes before the error that it causes.
+        layers.findings.append(observation.judged(failure))
+        return Discovery(report=layers, traceback=error.traceback)
+    if not sole_owner:
         # Or the driver would list it as a stranger on the device.
         probe.kill()
         probe.wait_until_gone(limit)
 
-    visible = found.inventory.devices
-    found.selected = [device for device in visible if settings.devices is None or device.index in settings.devices]
-    found.report.findings += found.inventory.findings
-    _add_layers(found, loader, settings, len(visible))
+    selected = [device for device in inventory.devices if settings.devices is None or device.index in settings.devices]
+    found = Discovery(
+        inventory,
+        selected,
+        look_at_layers(tree, backend, settings, len(inventory.devices)),
+        owner=probe if sole_owner else None,
+    )
+    found.report.findings += map(observation.from_backend, inventory.findings)
     found.report.findings += _shortfalls(found, settings)
     return found
+
+
+def look_at_layers(
+    tree: ProcessTree, backend: Backend | None, settings: Settings, torch_count: int | None, has_hung: bool = False
+) -> Inspection:
+    """Count the devices on the bus and in the driver, in a worker, since the driver may hang."""
+    if backend is not None and backend.noun is None:
+        return Inspection()
+    # A driver that has hung once will hang again, and the deadline must not pass before the first hang is told.
+    limit = _SECONDS_AFTER_A_HANG if has_hung else settings.check_limit(False)
+    worker = tree.plain_worker()
+    try:
+        return worker.call(_inspect_layers, backend, torch_count, settings.expect, limit=limit)
+    except WorkerError as error:
+        layers = Inspection(not_checked=[f"the devices at each layer: {one_line(str(error), 200)}"])
+        if isinstance(error, WorkerHung) and not has_hung:
+            failure = observation.observe("asking the driver", error, tree.scratch, settings.cuts_limit_short(False))
+            layers.findings.append(observation.judged(failure))
+        return layers
+    finally:
+        worker.kill()
 
 
 def without_repeats(findings: list[Finding], from_packages: list[Finding]) -> list[Finding]:
     """Drop a vague failure that stands beside a precise one. Beside a busy device, all others only follow from it."""
     failing = [finding for finding in findings if finding.severity == "fail"]
     if any(finding.blame == "busy" for finding in failing):
-        return [finding for finding in findings if finding.severity != "fail" or finding.blame == "busy"]
+        return [
+            finding for finding in findings if finding.severity != "fail" or finding.blame == "busy" or finding.evidence
+        ]
     if any(finding.code == "devices-hidden" for finding in failing):
         findings = [f for f in findings if f.code not in ("no-gpu-visible", "invalid-device-index", "no-device")]
+    if any(finding.code == "too-few-devices" and finding.evidence for finding in failing):
+        findings = [finding for finding in findings if finding.code not in ("no-accelerator", "no-device")]
     precise = [
         finding
         for finding in [*failing, *from_packages]
@@ -83,39 +115,13 @@ def without_repeats(findings: list[Finding], from_packages: list[Finding]) -> li
     return list(kept.values())
 
 
-def _add_layers(found: Discovery, loader: Loader, settings: Settings, torch_count: int | None) -> None:
-    if loader.backend.kind == "cpu":
-        return
-    # A driver that has hung once will hang again, and the deadline must not pass before the first hang is told.
-    has_hung = any(finding.code == "hang" for finding in found.report.findings)
-    limit = _SECONDS_AFTER_A_HANG if has_hung else settings.check_limit(False)
-    worker = loader.runtime.plain_worker()
-    try:
-        layers = worker.call(_inspect_layers, loader.backend.kind, torch_count, limit=limit)
-    except WorkerError as error:
-        layers = Inspection(not_checked=[f"the devices at each layer: {one_line(str(error), 200)}"])
-        if isinstance(error, WorkerHung):
-            layers.findings.append(failures.judge("asking the driver", error, loader.runtime.scratch))
-    worker.kill()
-    is_import_failure = torch_count is None and found.report.findings[0].code == "import-failed"
-    # A missing device comes before the error that it causes; a missing package needs no device to be named.
-    position = len(found.report.findings) if is_import_failure else 0
-    found.report.findings[position:position] = layers.findings
-    found.report = replace(layers, findings=found.report.findings)
+def _inspect_layers(backend: Backend | None, torch_count: int | None, expected: int | None) -> Inspection:
+    from pytest_accelsmoke.backends.inspection import inspect_layers, judge_bus
 
-
-def _inspect_layers(kind: str, torch_count: int | None) -> Inspection:
-    from pytest_accelsmoke.backends.tpu import chips
-    from pytest_accelsmoke.host.layers import inspect_layers
-
-    layers = inspect_layers(kind, os.environ, torch_count)
-    on_bus = {
-        "cuda": len(chips.nvidia_gpus() or chips.amd_gpus()),
-        "npu": len(chips.ascend_chips()),
-        "tpu": sum(chip.devices_per_chip for chip in chips.tpu_chips()),
-    }
-    if on_bus.get(kind):
-        layers.metrics["pci_devices"] = on_bus[kind]
+    server.step("reading the bus and the driver", "start")
+    layers = inspect_layers(backend, os.environ, torch_count) if backend else Inspection()
+    if expected and (torch_count or 0) < expected and (short := judge_bus(backend, expected, torch_count)):
+        layers.findings.insert(0, short)
     return layers
 
 
@@ -127,21 +133,12 @@ def _shortfalls(found: Discovery, settings: Settings) -> list[Finding]:
         message = f"device {', '.join(map(str, absent))} is absent: --accel-devices names it, and {seen}"
         fix = "Devices are numbered from 0 among those that are visible. Correct --accel-devices."
         shortfalls.append(Finding("device-missing", "fail", "environment", message, fix, "configure"))
-    if settings.expect is not None and count < settings.expect:
+    # If the bus has no more either, the layers have already said so.
+    if count < (settings.expect or 0) and all(one.code != "too-few-devices" for one in found.report.findings):
         message = f"{count} of {settings.expect} devices found: {seen}, and --accel-expect is {settings.expect}"
-        if _were_withheld(found):
-            fix = "Give the job more devices, or correct --accel-expect."
-            shortfalls.append(Finding("too-few-devices", "fail", "environment", message, fix, "configure"))
-        else:
-            fix = "Read the kernel log (dmesg) for a device that fell off the bus, then power-cycle the node."
-            shortfalls.append(Finding("too-few-devices", "fail", "hardware", message, fix, "reboot"))
+        fix = "Give the job more devices, or correct --accel-expect."
+        shortfalls.append(Finding("too-few-devices", "fail", "environment", message, fix, "configure"))
     if count == 0 and not any(finding.severity == "fail" for finding in found.report.findings):
         fix = "Run on a machine that has one, or use --accel=cpu."
         shortfalls.append(Finding("no-device", "fail", "environment", f"no device found: {seen}", fix, "configure"))
     return shortfalls
-
-
-def _were_withheld(found: Discovery) -> bool:
-    """Whether anything but a dead device can explain why there are few: only the bus can show that none is there."""
-    on_bus = found.report.metrics.get("pci_devices")
-    return on_bus is None or on_bus > len(found.inventory.devices)

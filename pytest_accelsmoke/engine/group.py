@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from pytest_accelsmoke.backends.base import Rendezvous
-from pytest_accelsmoke.engine import failures
-from pytest_accelsmoke.engine.node import Node
+from pytest_accelsmoke.engine import observation
+from pytest_accelsmoke.engine.pool import WorkerPool
 from pytest_accelsmoke.process.channel import Channel
 from pytest_accelsmoke.process.threads import Task, in_parallel
 from pytest_accelsmoke.process.worker import Worker, WorkerDied, WorkerError, WorkerHung, WorkerRaised
@@ -38,7 +38,9 @@ class Round:
 
     @property
     def telling_error(self) -> WorkerError:
-        in_order = sorted(self.errors.values(), key=lambda error: (failures.only_follows_a_peer(error), error.moment))
+        in_order = sorted(
+            self.errors.values(), key=lambda error: (observation.only_follows_a_peer(error), error.moment)
+        )
         return in_order[0]
 
 
@@ -53,16 +55,18 @@ class Span:
 
 
 class Group:
-    def __init__(self, node: Node, members: list[Device], span: Span | None = None) -> None:
+    def __init__(self, pool: WorkerPool, members: list[Device], span: Span | None = None) -> None:
         self.members = members
         self.is_usable = True
-        self._node = node
+        self._pool, self._node = pool, pool.node
+        # Whether a call has gone through, and so its first collective is behind it.
+        self.has_started = False
         self._launcher: Worker | None = None
         self._ranks: dict[str, Worker] = {}
-        folder = tempfile.mkdtemp(prefix="group-", dir=node.loader.runtime.scratch)
+        folder = tempfile.mkdtemp(prefix="group-", dir=pool.loader.tree.scratch)
         span = span or Span(0, len(members), None, "")
-        # Far past our own limit, so that the runner sees a hang first and can tell whose it is.
-        timeout = 2 * node.limit + 60
+        # Far past our own limit, so that the engine sees a hang first and can tell whose it is.
+        timeout = 2 * self.first_limit + 60
         file = str(Path(folder, "store"))
         self._memberships = {
             device.id: Membership(
@@ -72,6 +76,10 @@ class Group:
             )
             for position, device in enumerate(members)
         }
+
+    @property
+    def first_limit(self) -> float:
+        return self._node.settings.first_collective_limit(self._node.compiles_first)
 
     def call(
         self, function: Callable[..., Any], arguments: Callable[[Device], tuple[Any, ...]], limit: float | None
@@ -84,20 +92,21 @@ class Group:
             return Round(errors={device.id: error for device in self.members})
 
         def call_rank(device: Device) -> Any:
-            place = self._node.assignment(device), self._memberships[device.id]
+            place = self._pool.assignment(device), self._memberships[device.id]
             return self._ranks[device.id].call(function, *arguments(device), *place, limit=limit)
 
         began = time.monotonic()
         outcome = _gather({device.id: Task(call_rank, device) for device in self.members})
         outcome.seconds = time.monotonic() - began
         outcome.culprits = self._culprits(outcome)
+        self.has_started = True
         if outcome.errors:
             self.stop()
         return outcome
 
     def leave(self) -> dict[str, WorkerError]:
         """Destroy the group in good order, and keep the workers where they can go on. Returns what went wrong."""
-        backend = self._node.loader.backend
+        backend = self._node.backend
         errors: dict[str, WorkerError] = {}
 
         def leave_rank(device: str) -> None:
@@ -107,9 +116,9 @@ class Group:
                 errors[device] = error
                 self._ranks[device].kill()
 
-        if self.is_usable and not backend.sole_owner:
+        if self.is_usable and not self._pool.layout.sole_owner:
             in_parallel(leave_rank, self._ranks)
-        if backend.sole_owner or backend.ranks_need_new_workers:
+        if self._pool.layout.sole_owner or self._pool.layout.ranks_need_new_workers:
             self.stop()
         self.is_usable = False
         return errors
@@ -123,10 +132,9 @@ class Group:
                 worker.wait_until_gone(_SECONDS_TO_LEAVE)
 
     def _start(self) -> dict[str, Worker]:
-        backend = self._node.loader.backend
-        if backend.sole_owner or backend.ranks_need_new_workers:
-            self._node.release(self._node.devices)
-        workers = self._launch() if backend.sole_owner else in_parallel(self._node.worker, self.members)
+        if self._pool.layout.sole_owner or self._pool.layout.ranks_need_new_workers:
+            self._pool.release(self._node.devices)
+        workers = self._launch() if self._pool.layout.sole_owner else in_parallel(self._pool.worker, self.members)
         return {device.id: worker for device, worker in zip(self.members, workers, strict=True)}
 
     def _launch(self) -> list[Worker]:
@@ -134,16 +142,16 @@ class Group:
         pairs = [socket.socketpair() for _ in self.members]
         with contextlib.ExitStack() as stack:
             keep = [stack.enter_context(theirs).fileno() for _, theirs in pairs]
-            launcher = self._launcher = self._node.loader.worker_for_checks(keep=keep)
+            launcher = self._launcher = self._pool.loader.worker_for_checks(keep=keep)
         channels = [Channel(ours) for ours, _ in pairs]
-        launching = Task(launcher.call, calls.launch_ranks, self._node.loader.backend)
+        launching = Task(launcher.call, calls.launch_ranks, self._node.backend)
         greetings = Task(lambda: [channel.receive() for channel in channels])
-        deadline = time.monotonic() + self._node.limit
+        deadline = time.monotonic() + self.first_limit
         while not greetings.wait(0.02):
             if launching.wait(0):
                 launching.result()
             if launching.wait(0) or time.monotonic() > deadline:
-                raise WorkerHung(launcher, f"the ranks did not start within {self._node.limit:g} s", "")
+                raise WorkerHung(launcher, f"the ranks did not start within {self.first_limit:g} s", "")
         try:
             return [Worker(*rank, launcher.log_stem) for rank in zip(channels, greetings.result(), strict=True)]
         except EOFError:
@@ -154,10 +162,10 @@ class Group:
         errors = outcome.errors
         if len(self.members) == 1 or not errors:
             return dict(errors)
-        own = {name: error for name, error in errors.items() if not failures.only_follows_a_peer(error)}
+        own = {name: error for name, error in errors.items() if not observation.only_follows_a_peer(error)}
         died = {name: error for name, error in own.items() if isinstance(error, WorkerDied)}
         raised = {name: error for name, error in own.items() if isinstance(error, WorkerRaised)}
-        broke = {name: error for name, error in raised.items() if not failures.is_wrong_result(error)}
+        broke = {name: error for name, error in raised.items() if not observation.is_wrong_result(error)}
         if died or broke:
             return self._unless_all(died or broke)
         if hung := {name: error for name, error in errors.items() if isinstance(error, WorkerHung)}:
@@ -203,6 +211,6 @@ def _gather(tasks: dict[str, Task[Any]]) -> Round:
                 outcome.values[name] = tasks.pop(name).result()
             except WorkerError as error:
                 outcome.errors[name] = error
-                if not failures.is_wrong_result(error):
+                if not observation.is_wrong_result(error):
                     give_up = min(give_up, time.monotonic() + _GRACE_SECONDS)
     return outcome

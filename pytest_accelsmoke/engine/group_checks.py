@@ -1,54 +1,57 @@
-"""Runs one check that takes several devices, in a process group or in one worker, and says whose its failure is."""
+"""Runs one check that takes several devices, in a process group or in one worker, and says where it failed."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
-from pytest_accelsmoke.checks.suite import Job, Result
+from pytest_accelsmoke.analysis.observations import Result
+from pytest_accelsmoke.checks.suite import Job
 from pytest_accelsmoke.engine.group import Group, Round
-from pytest_accelsmoke.engine.node import Node
-from pytest_accelsmoke.results import Device, Finding
+from pytest_accelsmoke.engine.pool import WorkerPool
+from pytest_accelsmoke.results import Device
 from pytest_accelsmoke.worker import calls
 
 
-def run_in_group(node: Node, group: Group, jobs: dict[str, Job]) -> dict[str, Result]:
-    """One check on every rank. `jobs` and the results are by device."""
-    job = next(iter(jobs.values()))
-    outcome = group.call(
-        calls.execute, lambda device: ("run_as_rank", jobs[device.id]), node.limit * job.check.patience
-    )
+def run_in_group(pool: WorkerPool, group: Group, jobs: Mapping[str, Job]) -> dict[str, Result]:
+    """Run one check on every rank. `jobs` and the results are by device."""
+    limit = pool.node.limit * next(iter(jobs.values())).check.patience
+    limit = limit if group.has_started else max(limit, group.first_limit)
+    outcome = group.call(calls.execute, lambda device: ("run_as_rank", jobs[device.id]), limit)
     return {
-        device.id: replace(_result(node, outcome, jobs[device.id], device), seconds=outcome.seconds)
+        device.id: replace(
+            _result(pool, outcome, jobs[device.id], len(group.members)), seconds=outcome.seconds, limit=limit
+        )
         for device in group.members
     }
 
 
-def run_in_pair(node: Node, job: Job, device: Device, peers: list[Device], holder: Device) -> Result:
-    """Both ends have passed alone, so a failure is pinned on neither."""
-    result = node.run(job, device, peers, holder)
+def run_in_pair(pool: WorkerPool, job: Job, device: Device, peers: list[Device], holder: Device) -> Result:
+    """Run a check between `device` and its peers. Both ends have passed alone, so a failure is pinned on neither."""
+    result = _between_devices(pool, pool.run(job, device, peers, holder))
     findings = [
-        replace(_blame_the_links(node, finding), device=None, message=f"from {device.id} to a peer, {finding.message}")
-        for finding in result.findings
+        replace(one, device=None, message=f"from {device.id} to a peer, {one.message}") for one in result.findings
     ]
     return replace(result, findings=findings)
 
 
-def _result(node: Node, outcome: Round, job: Job, device: Device) -> Result:
+def _result(pool: WorkerPool, outcome: Round, job: Job, ranks: int) -> Result:
     if not outcome.errors:
-        result: Result = outcome.values[device.id]
+        result: Result = outcome.values[str(job.device)]
         return result
-    if device.id in outcome.culprits:
-        return node.failed(replace(job, device=device.id), outcome.culprits[device.id])
+    if job.device in outcome.culprits:
+        result = pool.failed(job, outcome.culprits[job.device])
+        return replace(result, failure=result.failure and replace(result.failure, stands_out=ranks > 1))
     if outcome.culprits:
         return Result.not_run(f"{', '.join(outcome.culprits)} failed in the group")
-    result = node.failed(replace(job, device=None), outcome.telling_error)
-    return replace(result, findings=[_blame_the_links(node, finding) for finding in result.findings])
+    return _between_devices(pool, pool.failed(replace(job, device=None), outcome.telling_error))
 
 
-def _blame_the_links(node: Node, finding: Finding) -> Finding:
-    """Each device has passed alone, so what joins them is at fault."""
-    if finding.code not in ("wrong-result", "hang"):
-        return finding
-    library = node.loader.backend.collective_library
-    fix = f"No one device stands out. Check the {library} library and the links between the devices."
-    if library == "nccl":
-        fix += " If it works with NCCL_P2P_DISABLE=1, turn off ACS or set iommu=pt."
-    return replace(finding, blame="system" if finding.blame == "hardware" else finding.blame, fix=fix, action="inspect")
+def _between_devices(pool: WorkerPool, result: Result) -> Result:
+    if result.failure is None:
+        return result
+    finding, library = result.findings[0], pool.node.backend.collective_library
+    if finding.code in ("wrong-result", "hang") and finding.blame == "unknown":
+        fix = f"No one device stands out. Check the {library} library and the links between the devices."
+        if library == "nccl":
+            fix += " If it works with NCCL_P2P_DISABLE=1, turn off ACS or set iommu=pt."
+        finding = replace(finding, fix=fix, action="inspect")
+    return replace(result, findings=[finding], failure=replace(result.failure, is_between_devices=True))

@@ -1,148 +1,129 @@
 """The vendor's own readings before, during and after the checks, from a worker of their own: they can hang too."""
 
-import functools
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from pytest_accelsmoke.checks.suite import Job, Result, check_named
-from pytest_accelsmoke.engine import failures
-from pytest_accelsmoke.engine.ledger import Ledger
-from pytest_accelsmoke.engine.loader import Runtime
-from pytest_accelsmoke.engine.node import Node
+from pytest_accelsmoke.analysis.observations import Result
+from pytest_accelsmoke.backends.base import Backend
+from pytest_accelsmoke.checks.suite import Job, check_named, checks_up_to
+from pytest_accelsmoke.engine import observation
+from pytest_accelsmoke.engine.pool import WorkerPool
 from pytest_accelsmoke.host.readings import DeviceFacts, Monitor, Sample
+from pytest_accelsmoke.host.survey import Survey
 from pytest_accelsmoke.process import server
 from pytest_accelsmoke.process.threads import Task
+from pytest_accelsmoke.process.tree import ProcessTree
 from pytest_accelsmoke.process.worker import Worker, WorkerError
 from pytest_accelsmoke.results import Device, Inspection
+from pytest_accelsmoke.settings import Settings
 
 _SAMPLE_SECONDS = 0.25
+# In the worker.
+_monitor = Monitor()
 
 
 class Health:
-    def __init__(self, runtime: Runtime, kind: str, limit: float, ledger: Ledger) -> None:
-        self._runtime, self._kind, self._limit, self._ledger = runtime, kind, limit, ledger
-        self._opening: Task[Worker]
+    def __init__(self, tree: ProcessTree, backend: Backend, settings: Settings) -> None:
+        """Opens the vendor's library in the background, while torch is imported."""
+        self._tree, self._backend, self._settings = tree, backend, settings
+        self._limit = settings.check_limit(False)
         self._results: dict[Job, Result] = {}
         self._answers = True
         self._finished = threading.Event()
         self._sampling: Task[None] | None = None
         self.samples: dict[str, list[Sample]] = {}
-
-    def open(self) -> None:
-        """In the background, while torch is imported."""
         self._opening = Task(self._open)
 
-    def jobs(self) -> list[Job]:
-        return list(self._results)
+    def list_devices(self) -> list[Device]:
+        return self._ask(None, _ask_monitor, "devices") or []
 
-    def read_before(self, devices: list[Device], own_pids: set[int]) -> dict[str, DeviceFacts]:
-        facts: dict[str, DeviceFacts] = {}
-        try:
-            self._opening.result()
-        except WorkerError as error:
-            self._fail(Job(check_named("health")), error)
-            devices = []
+    def read_before(self, devices: list[Device]) -> tuple[dict[str, DeviceFacts], dict[Job, Result]]:
+        """Return what the driver knows of each device, and the results of the health checks so far."""
+        facts, own_pids = {}, {worker.pid for worker in self._tree.workers}
+        self._ask(None, int)
         for device in devices:
-            job, began = Job(check_named("health"), device.id), time.monotonic()
-            try:
-                known: DeviceFacts = self._ask(_ask_monitor, "facts", device)
+            if known := self._ask(device, _ask_monitor, "facts", device):
                 facts[device.id] = replace(known, holders=[one for one in known.holders if one.pid not in own_pids])
-                inspection = self._ask(_check_health, job, device)
-            except WorkerError as error:
-                self._fail(job, error)
-                break
-            if inspection is not None:
-                self._results[job] = self._ledger.absorb(inspection, time.monotonic() - began)
-        # Counted at once: a run that is cut short must still report them, and a sick device must stay out of groups.
-        self._ledger.add_findings(finding for result in self._results.values() for finding in result.findings)
-        return facts
+        for check in (check for check in checks_up_to(self._settings.level) if check.scope == "health"):
+            for device in devices:
+                job, began = Job(check, device.id), time.monotonic()
+                found = self._ask(device, _check_health, job, device)
+                if found is not None:
+                    self._results[job] = replace(Result.of(found, time.monotonic() - began), limit=self._limit)
+        return facts, dict(self._results)
 
     def count_holders(self, device: Device) -> int:
-        """Our own workers among them."""
-        try:
-            return len(self._ask(_ask_monitor, "facts", device).holders) if self._answers else 0
-        except WorkerError as error:
-            self._fail(Job(check_named("health"), device.id), error)
-            return 0
+        """Count the processes on a device, our own workers among them."""
+        return len((self._ask(device, _ask_monitor, "facts", device) or DeviceFacts()).holders)
 
-    def watch(self, node: Node) -> None:
-        if self._results and node.settings.level != "quick":
-            self._sampling = Task(self._sample_under_load, node)
+    def watch(self, pool: WorkerPool) -> None:
+        if self._settings.level != "quick":
+            self._sampling = Task(self._sample_under_load, pool)
 
-    def read_after(self, devices: list[Device]) -> None:
+    def read_after(self, devices: list[Device]) -> dict[Job, Result]:
+        """Return the final results of the health checks."""
         self._finished.set()
         if self._sampling is not None:
             self._sampling.result()
         for device in devices:
             job = Job(check_named("health"), device.id)
-            if job in self._results and self._answers:
-                self._add_readings_under_load(job, device)
-        for job, result in self._results.items():
-            saw_nothing = not (result.findings or result.metrics)
-            self._ledger.add(job, Result.skipped("the driver gave no readings") if saw_nothing else result)
+            if after := self._ask(device, _ask_monitor, "health_under_load", device, self.samples.get(device.id, [])):
+                before = self._results.get(job, Result("passed"))
+                both = Survey([*before.findings], [*before.not_checked], before.stack, before.metrics).include(after)
+                self._results[job] = replace(Result.of(both, before.seconds), limit=self._limit)
+        no_readings = {"outcome": "skipped", "detail": "the driver gave no readings"}
+        return {
+            job: result
+            if result.findings or result.metrics or job.check.id != "health"
+            else replace(result, **no_readings)  # type: ignore[arg-type]
+            for job, result in self._results.items()
+        }
 
-    def _add_readings_under_load(self, job: Job, device: Device) -> None:
-        try:
-            inspection = self._ask(_ask_monitor, "health_under_load", device, self.samples.get(device.id, []))
-        except WorkerError as error:
-            self._fail(job, error)
-            return
-        before, after = self._results[job], self._ledger.absorb(inspection or Inspection())
-        both = Inspection(before.findings + after.findings, metrics=before.metrics | after.metrics)
-        self._results[job] = Result.of(both, before.seconds)
+    def _sample_under_load(self, pool: WorkerPool) -> None:
+        def is_under_load(device: Device) -> bool:
+            job = pool.running.get(device.id)
+            return job is not None and job.check.takes_whole_device
 
-    def _sample_under_load(self, node: Node) -> None:
         while not self._finished.wait(_SAMPLE_SECONDS) and self._answers:
-            for device in node.devices:
-                if not _is_under_load(node, device):
-                    continue
-                try:
-                    sample = self._ask(_ask_monitor, "sample", device)
-                except WorkerError as error:
-                    self._fail(Job(check_named("health"), device.id), error)
-                    return
-                if sample is not None and _is_under_load(node, device):
+            for device in filter(is_under_load, pool.node.devices):
+                sample = self._ask(device, _ask_monitor, "sample", device)
+                if sample is not None and is_under_load(device):
                     self.samples.setdefault(device.id, []).append(sample)
 
     def _open(self) -> Worker:
-        worker = self._runtime.plain_worker()
-        worker.call(_open_monitor, self._kind, limit=self._limit)
+        worker = self._tree.plain_worker()
+        worker.call(_open_monitor, self._backend, limit=self._limit)
         return worker
 
-    def _ask(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return self._opening.result().call(function, self._kind, *arguments, limit=self._limit)
-
-    def _fail(self, job: Job, error: WorkerError) -> None:
-        self._answers = False
-        self._results[job] = failures.failed(job, error, self._runtime.scratch)
-
-
-def _is_under_load(node: Node, device: Device) -> bool:
-    job = node.running.get(device.id)
-    return job is not None and job.check.takes_whole_device
-
-
-@functools.cache
-def _monitor(kind: str) -> Monitor:
-    from pytest_accelsmoke.host.monitors import open_monitor
-
-    server.step("opening the vendor's management library")
-    return open_monitor(kind)
+    def _ask(self, device: Device | None, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Return None once a call has gone wrong, which fails the health check of the device that it was about."""
+        try:
+            return self._opening.result().call(function, *arguments, limit=self._limit) if self._answers else None
+        except WorkerError as error:
+            self._answers = False
+            job = Job(check_named("health"), device.id if device else None)
+            failure = observation.observe("health", error, self._tree.scratch, self._settings.cuts_limit_short(False))
+            result = observation.failed(failure, error, job.device)
+            earlier = self._results[job].findings if job in self._results else []
+            self._results[job] = replace(result, findings=result.findings + earlier)
+            return None
 
 
-def _open_monitor(kind: str) -> None:
-    _monitor(kind)
+def _open_monitor(backend: Backend) -> None:
+    global _monitor
+    server.step("opening the vendor's management library", "start")
+    _monitor = backend.open_monitor()
 
 
-def _ask_monitor(kind: str, question: str, *arguments: Any) -> Any:
-    server.step("asking the driver")
-    return getattr(_monitor(kind), question)(*arguments)
+def _ask_monitor(question: str, *arguments: Any) -> Any:
+    server.step("asking the driver", "device")
+    return getattr(_monitor, question)(*arguments)
 
 
-def _check_health(kind: str, job: Job, device: Device) -> Inspection | None:
-    server.step("asking the driver")
-    inspection: Inspection | None = job.function(_monitor(kind), device)
-    return inspection
+def _check_health(job: Job, device: Device) -> Inspection | None:
+    server.step("asking the driver", "device")
+    found: Inspection | None = job.function(_monitor, device)
+    return found if job.check.id == "health" else found or Inspection()

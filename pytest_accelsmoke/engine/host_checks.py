@@ -1,40 +1,56 @@
 """Runs the checks of the node itself, each in a worker without torch, since even a `stat` can hang."""
 
+import inspect
 import os
 import time
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from pytest_accelsmoke.checks.suite import Job, Result, check_named
-from pytest_accelsmoke.engine import failures
-from pytest_accelsmoke.engine.ledger import Ledger
-from pytest_accelsmoke.engine.loader import Runtime
+from pytest_accelsmoke.analysis.observations import Result
+from pytest_accelsmoke.backends.base import Backend
+from pytest_accelsmoke.checks.suite import Job, checks_up_to
+from pytest_accelsmoke.engine import observation
+from pytest_accelsmoke.engine.events import Report
+from pytest_accelsmoke.engine.remeasure import judge_rates
 from pytest_accelsmoke.process.threads import in_parallel
-from pytest_accelsmoke.process.worker import WorkerError, WorkerHung
-from pytest_accelsmoke.results import Finding, Inspection
+from pytest_accelsmoke.process.tree import ProcessTree
+from pytest_accelsmoke.process.worker import Worker, WorkerError, WorkerHung
+from pytest_accelsmoke.results import Finding, Inspection, Record
 from pytest_accelsmoke.settings import Settings
 
 
 def host_jobs(settings: Settings) -> list[Job]:
     return [
-        *(Job(check_named(name)) for name in ("packages", "variables", "resources")),
-        *(Job(check_named("path"), variant=str(path)) for path in settings.paths),
-        *(Job(check_named("checkpoint"), variant=str(path)) for path in settings.checkpoints),
+        Job(check, variant=str(path) if check.each else None)
+        for check in checks_up_to(settings.level)
+        if check.scope == "node"
+        for path in (getattr(settings, check.each) if check.each else [None])
     ]
 
 
-def run_host_jobs(runtime: Runtime, settings: Settings, kind: str, ledger: Ledger) -> None:
+def run_host_jobs(
+    tree: ProcessTree, settings: Settings, backend: Backend | None, baseline: Record | None, report: Report
+) -> None:
+    offered = {"backend": backend, "kind": backend.kind if backend else settings.kind, "environment": dict(os.environ)}
+
+    def run(job: Job, worker: Worker) -> Result:
+        given = {**offered, "path": Path(job.variant or "")}
+        arguments = [given[name] for name in inspect.signature(job.function).parameters]
+        began, limit = time.monotonic(), settings.check_limit(False) * job.check.patience
+        try:
+            result = Result.of(worker.call(job.function, *arguments, limit=limit) or Inspection())
+        except WorkerError as error:
+            worker.kill()
+            result = _failed(job, error, tree.scratch)
+        return replace(result, seconds=time.monotonic() - began, limit=limit)
+
     def run_in_turn(jobs: list[Job]) -> None:
-        worker = runtime.plain_worker()
+        worker = tree.plain_worker()
         for job in jobs:
-            worker = worker if worker.alive else runtime.plain_worker()
-            began = time.monotonic()
-            try:
-                inspection = worker.call(job.function, *_arguments(job, kind), limit=settings.check_limit(False))
-                result = ledger.absorb(inspection, time.monotonic() - began)
-            except WorkerError as error:
-                worker.kill()
-                result = _failed(job, error, runtime.scratch, time.monotonic() - began)
-            ledger.add(job, result)
+            worker = worker if worker.alive else tree.plain_worker()
+            result = run(job, worker)
+            report(job, judge_rates({job: result}, None, baseline, partial(run, worker=worker)).get(job, result))
         worker.kill()
 
     jobs = host_jobs(settings)
@@ -42,15 +58,10 @@ def run_host_jobs(runtime: Runtime, settings: Settings, kind: str, ledger: Ledge
     in_parallel(run_in_turn, [[job for job in jobs if not job.variant], *([job] for job in jobs if job.variant)])
 
 
-def _arguments(job: Job, kind: str) -> tuple[object, ...]:
-    if job.variant is not None:
-        return (Path(job.variant),)
-    return (kind, dict(os.environ)) if job.check.id == "variables" else (kind,)
-
-
-def _failed(job: Job, error: WorkerError, scratch: Path, seconds: float) -> Result:
+def _failed(job: Job, error: WorkerError, scratch: Path) -> Result:
     if job.variant is None or not isinstance(error, WorkerHung):
-        return failures.failed(job, error, scratch, seconds)
+        return observation.failed(observation.observe(job.check.id, error, scratch), error)
+    # All nodes may share the folder, so this drains none.
     message = f"{job.variant} does not answer: {error}, as with a hung mount"
     fix = "Check the file server and the network, then remount the file system."
-    return Result.of(Inspection([Finding("hang", "fail", "system", message, fix, "inspect")]), seconds)
+    return Result.of(Inspection([Finding("hang", "fail", "unknown", message, fix, "inspect")]))

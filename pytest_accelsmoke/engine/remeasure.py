@@ -1,64 +1,60 @@
-"""Measures a doubtful rate again before it counts."""
+"""Judges the rates of one check, and measures a doubtful one again before it counts."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from pytest_accelsmoke.analysis import rates
-from pytest_accelsmoke.checks.suite import Job, Result
-from pytest_accelsmoke.engine.ledger import Ledger
+from pytest_accelsmoke.analysis.observations import Result
+from pytest_accelsmoke.checks.suite import Job
 from pytest_accelsmoke.engine.node import Node
-from pytest_accelsmoke.results import Device, Record
+from pytest_accelsmoke.host.readings import DeviceFacts
+from pytest_accelsmoke.metrics import judged_rates
+from pytest_accelsmoke.results import Record
 
-# Pauses before each new reading of a doubtful rate, so that a passing disturbance can pass.
-_RETAKE_PAUSES = (0.0, 0.2, 0.5)
+# Pauses before each new reading, so that a passing disturbance can pass.
+_PAUSES = (0.0, 0.2, 0.5)
 
 
-class RateJudge:
-    def __init__(
-        self, node: Node, ledger: Ledger, baseline: Record | None, is_shared: Callable[[Device], bool]
-    ) -> None:
-        self._is_shared = is_shared
-        self._node, self._ledger, self._baseline = node, ledger, baseline
-        self._devices = {device.id: device for device in node.devices}
+def judge_rates(
+    results: Mapping[Job, Result],
+    node: Node | None,
+    baseline: Record | None,
+    measure: Callable[[Job], Result],
+    is_shared: Callable[[Job], bool] = lambda job: False,
+) -> dict[Job, Result]:
+    """Return those of one check's results that have rates, with the best readings and a finding where they are slow."""
+    best = {
+        job: result for job, result in results.items() if result.outcome == "passed" and judged_rates(result.metrics)
+    }
+    if not best:
+        return {}
+    first, jobs = next(iter(best)), {job.device: job for job in best}
 
-    def judge(self, jobs: Iterable[Job], retake: Callable[[Job], Result]) -> None:
-        """A doubtful rate is measured again, with the other devices idle, and the best reading counts."""
-        passed = [job for job in jobs if self._is_measured(job)]
-        for name in dict.fromkeys(job.id for job in passed):
-            alike = {str(job.device): job for job in passed if job.id == name}
-            # The burn's rate is already a median of many readings, and a new one would start cold.
-            for pause in () if name == "burn" else _RETAKE_PAUSES:
-                doubtful = [
-                    alike[shortfall.device] for shortfall in self._shortfalls(name, alike) if shortfall.is_certain
-                ]
-                time.sleep(pause if doubtful else 0)
-                for job in doubtful:
-                    self._keep_best(job, retake(job))
-            slow = [one for one in self._shortfalls(name, alike) if not self._is_shared(self._devices[one.device])]
-            self._ledger.add_findings(self._ledger.accept(one.finding(name) for one in slow))
+    def subjects() -> dict[Job, rates.Subject]:
+        return {job: _subject(job, result, node) for job, result in best.items() if result.outcome == "passed"}
 
-    def _is_measured(self, job: Job) -> bool:
-        result = self._ledger.results.get(job)
-        return job.check.takes_whole_device and result is not None and result.outcome == "passed"
+    def shortfalls() -> list[rates.Shortfall]:
+        return rates.shortfalls(first.id, list(subjects().values()), baseline)
 
-    def _shortfalls(self, name: str, jobs: dict[str, Job]) -> list[rates.Shortfall]:
-        node = self._node
-        subjects = [
-            rates.Subject(
-                device,
-                self._ledger.results[job].metrics,
-                node.facts_of(device),
-                node.inventory.traits[device.id].is_host,
-            )
-            for device, job in ((self._devices[device_id], job) for device_id, job in jobs.items())
-            if self._is_measured(job) and not self._ledger.has_failed(device.id)
-        ]
-        return rates.shortfalls(name, subjects, self._baseline)
+    for pause in () if first.check.is_sustained else _PAUSES:
+        doubtful = [jobs[shortfall.device] for shortfall in shortfalls() if shortfall.is_certain]
+        time.sleep(pause if doubtful else 0)
+        for job in doubtful:
+            again, metrics = measure(job), best[job].metrics
+            metrics = metrics | {name: max(value, metrics.get(name, value)) for name, value in again.metrics.items()}
+            # A wrong value counts at once, in a second reading too.
+            best[job] = replace(again if again.outcome == "failed" else best[job], metrics=metrics)
+    slow = {jobs[one.device]: [one.finding(first.id)] for one in shortfalls() if not is_shared(jobs[one.device])}
+    everyone = subjects()
+    for job, subject in everyone.items():
+        is_rated = rates.can_be_judged(first.id, subject, list(everyone.values()), baseline)
+        best[job] = replace(best[job], findings=best[job].findings + slow.get(job, []), is_rated=is_rated)
+    return best
 
-    def _keep_best(self, job: Job, again: Result) -> None:
-        metrics = self._ledger.results[job].metrics
-        metrics |= {name: max(value, metrics.get(name, value)) for name, value in again.metrics.items()}
-        # A wrong value counts at once, in a second reading too.
-        if again.outcome == "failed":
-            self._ledger.revise(job, replace(again, metrics=metrics))
+
+def _subject(job: Job, result: Result, node: Node | None) -> rates.Subject:
+    if node is None:
+        return rates.Subject(None, result.metrics, DeviceFacts(), is_host=True)
+    device = node.device(job.device)
+    return rates.Subject(device, result.metrics, node.facts_of(device), node.inventory.traits[device.id].is_host)

@@ -2,71 +2,78 @@
 
 import contextlib
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import groupby
 
-from pytest_accelsmoke.checks.suite import Job, Result
-from pytest_accelsmoke.engine import failures
+from pytest_accelsmoke.analysis.failures import needs_second_try
+from pytest_accelsmoke.analysis.observations import Result
+from pytest_accelsmoke.checks.suite import Job
+from pytest_accelsmoke.engine import observation, occupancy
+from pytest_accelsmoke.engine.events import Report
 from pytest_accelsmoke.engine.group import Group
 from pytest_accelsmoke.engine.group_checks import run_in_group, run_in_pair
-from pytest_accelsmoke.engine.health import Health
-from pytest_accelsmoke.engine.ledger import Ledger
-from pytest_accelsmoke.engine.node import Node
-from pytest_accelsmoke.engine.occupancy import Occupancy
-from pytest_accelsmoke.engine.remeasure import RateJudge
+from pytest_accelsmoke.engine.pool import WorkerPool
+from pytest_accelsmoke.engine.record import siblings_of
+from pytest_accelsmoke.engine.remeasure import judge_rates
 from pytest_accelsmoke.process.threads import in_parallel
 from pytest_accelsmoke.results import Device, Finding, Record
 
 
 class Schedule:
-    def __init__(self, node: Node, ledger: Ledger, health: Health, jobs: list[Job], baseline: Record | None) -> None:
-        self._node, self._ledger, self._jobs = node, ledger, jobs
-        self._occupancy = Occupancy(node, ledger, health)
-        self._rates = RateJudge(node, ledger, baseline, self._occupancy.is_shared_by_now)
-        self._devices = {device.id: device for device in node.devices}
+    def __init__(
+        self,
+        pool: WorkerPool,
+        jobs: list[Job],
+        sick: set[str],
+        baseline: Record | None,
+        count_holders: Callable[[Device], int],
+        report: Report,
+    ) -> None:
+        """`sick` has the devices that their driver has failed. They are checked alone, and kept out of groups."""
+        self._pool, self._node, self._baseline = pool, pool.node, baseline
+        self._jobs = [job for job in jobs if job.check.scope in ("device", "peers", "group") and job.device]
+        self._count_holders, self._report = count_holders, report
+        self._sick = set(sick)
+        self._results: dict[Job, Result] = {}
         self._turn = threading.Lock()
 
     def run(self) -> None:
-        node = self._node
+        pool, node = self._pool, self._node
         for device in node.devices:
-            if not self._occupancy.admits_us(device):
-                self._skip(self._of_device(device), Result.not_run("the device is busy"))
-        if node.loader.backend.sole_owner:
+            self._note_other_process(occupancy.judge_holders(device, node.facts_of(device)))
+        if pool.layout.sole_owner:
             for device in node.devices:
                 self._run_alone(device)
         else:
             in_parallel(self._run_alone, node.devices)
-        self._compare_failures_with_siblings()
-        self._rates.judge(self._of_scope("device"), lambda job: node.run(job, self._devices[str(job.device)]))
+        for job in self._of_scope("device"):
+            self._try_again(job)
+        self._judge_rates(self._of_scope("device"), lambda job: pool.run(job, node.device(job.device)))
         # A sole owner holds every device now, and must be gone before the ranks start.
         phases = [self._run_in_pairs, self._run_in_groups]
-        for phase in phases if node.loader.backend.sole_owner else reversed(phases):
+        for phase in phases if pool.layout.sole_owner else reversed(phases):
             phase()
 
     def _run_alone(self, device: Device) -> None:
-        jobs = [job for job in self._of_device(device) if job.check.scope == "device"]
-        for job in jobs:
-            if not self._applies(job):
-                continue
+        jobs = [job for job in self._of_scope("device") if job.device == device.id]
+        for job in filter(self._applies, jobs):
             with self._turn if job.check.takes_turns else contextlib.nullcontext():
-                result = self._node.run(job, device)
+                result = self._pool.run(job, device)
             self._add(job, result)
-            self._occupancy.heed_memory_in_use(device, result)
-            if result.outcome == "failed" and not self._node.has_worker(device):
+            self._note_other_process(occupancy.judge_memory_in_use(device, result))
+            if result.outcome == "failed" and not self._pool.has_worker(device):
                 self._skip(jobs, Result.not_run(f"{job.id} ended the worker"))
 
-    def _compare_failures_with_siblings(self) -> None:
-        results = {job: self._ledger.results[job] for job in self._of_scope("device") if job in self._ledger.results}
-        models = {job: self._devices[str(job.device)].name for job in results}
-        passed = {(job.id, models[job]) for job, result in results.items() if result.outcome == "passed"}
-        for job, result in results.items():
-            if result.outcome == "failed" and (job.id, models[job]) in passed and job.device not in self._node.shared:
-                findings = [failures.beside_a_sound_sibling(finding) for finding in result.findings]
-                self._ledger.revise(job, replace(result, findings=findings))
+    def _try_again(self, job: Job) -> None:
+        """Repeat a crash or an error in a fresh process, where a sibling has passed: only then is it the device's."""
+        result, device = self._results[job], self._node.device(job.device)
+        if _needs_second_try(result) and siblings_of(job, self._results, self._jobs, self._node.devices).one_passed:
+            self._pool.release([device])
+            self._add(job, _after_second_try(result, self._pool.run(job, device)))
 
     def _run_in_pairs(self) -> None:
-        node = self._node
+        pool, node = self._pool, self._node
         jobs = self._of_scope("peers")
         members = self._healthy(jobs, node.devices)
         if len(members) < 2:
@@ -74,36 +81,32 @@ class Schedule:
             self._skip(jobs, Result.skipped("needs two devices") if few else Result.not_run("no healthy peer"))
             return
         # One worker opens all devices. One for each would open them all as many times, and in exclusive mode none.
-        if not node.loader.backend.sole_owner:
-            node.release(members[1:])
+        if not pool.layout.sole_owner:
+            pool.release(members[1:])
 
         def run(job: Job) -> Result:
-            position = members.index(self._devices[str(job.device)])
-            peers = [peer for peer in members[position + 1 :] + members[:position] if self._can_pair(job, peer)]
+            position = members.index(node.device(job.device))
+            peers = members[position + 1 :] + members[:position]
+            peers = [peer for peer in peers if not (job.check.takes_whole_device and peer.id in pool.shared)]
             if not peers:
                 return Result.skipped("no peer is both idle and healthy")
-            return run_in_pair(node, job, members[position], peers, holder=members[0])
+            return run_in_pair(pool, job, members[position], peers, holder=members[0])
 
         for job in jobs:
             # What joins the devices hangs for every pair alike, and each would take a whole timeout.
-            if any(finding.code == "hang" and finding.device is None for finding in self._links_findings()):
+            if any(
+                one.failure.kind == "hang" and one.failure.is_between_devices
+                for one in self._results.values()
+                if one.failure
+            ):
                 self._skip(jobs, Result.not_run("the links between the devices hang"))
             if self._applies(job):
                 self._add(job, run(job))
-        self._rates.judge(jobs, run)
-
-    def _links_findings(self) -> list[Finding]:
-        results = (self._ledger.results.get(job) for job in self._jobs if job.check.scope in ("group", "peers"))
-        return [finding for result in results if result for finding in result.findings]
-
-    def _can_pair(self, job: Job, peer: Device) -> bool:
-        return not self._ledger.has_failed(peer.id) and not (
-            job.check.takes_whole_device and peer.id in self._node.shared
-        )
+        self._judge_rates(jobs, run)
 
     def _run_in_groups(self) -> None:
         group: Group | None = None
-        for _, same_check in groupby(self._of_scope("group"), key=lambda job: job.check):
+        for _, same_check in groupby(self._of_scope("group"), key=lambda job: job.id):
             jobs = {str(job.device): job for job in same_check}
             members = self._group_members(jobs)
             if not members:
@@ -111,84 +114,138 @@ class Schedule:
             if group is not None and group.members != members:
                 self._leave(group)
             if group is None or not group.is_usable:
-                group = Group(self._node, members)
+                group = Group(self._pool, members)
             self._run_in_group(group, {device.id: jobs[device.id] for device in members})
         if group is not None:
             self._leave(group)
 
     def _leave(self, group: Group) -> None:
         for device, error in group.leave().items():
-            finding = failures.judge("leaving the process group", error, self._node.loader.runtime.scratch)
-            warning = replace(finding, code="group-teardown", severity="warn", device=device)
-            self._ledger.add_findings(self._ledger.accept([warning]))
+            finding = observation.judged(
+                observation.observe("leaving the process group", error, self._pool.loader.tree.scratch)
+            )
+            self._report(
+                None,
+                Result("passed", findings=[replace(finding, code="group-teardown", severity="warn", device=device)]),
+            )
 
     def _group_members(self, jobs: dict[str, Job]) -> list[Device]:
-        node = self._node
-        chosen = [device for device in node.devices if device.id in jobs and self._applies(jobs[device.id])]
+        chosen = [device for device in self._node.devices if device.id in jobs and self._applies(jobs[device.id])]
         members = self._healthy(jobs.values(), chosen)
-        if node.loader.backend.groups_need_all_devices and len(members) < len(node.inventory.devices):
+        if self._pool.layout.groups_need_all_devices and len(members) < len(self._node.inventory.devices):
             reason = "this back end's group needs all of the host's devices"
-            has_failed = any(self._ledger.has_failed(device.id) for device in chosen)
+            has_failed = any(device.id in self._sick for device in chosen)
             self._skip(jobs.values(), Result.not_run(reason) if has_failed else Result.skipped(reason))
             return []
         return members
 
     def _run_in_group(self, group: Group, jobs: dict[str, Job]) -> None:
-        results = run_in_group(self._node, group, jobs)
-        for device, result in results.items():
+        results = run_in_group(self._pool, group, jobs)
+        for device, result in (results | self._try_again_in_group(group.members, jobs, results)).items():
             self._add(jobs[device], result)
         if not group.is_usable and all(result.outcome == "failed" for result in results.values()):
             self._skip(self._of_scope("group"), Result.not_run("the group failed as a whole"))
 
         latest: dict[str, Result] = {}
 
-        def retake(job: Job) -> Result:
+        def measure(job: Job) -> Result:
             # One new reading serves all ranks.
             if job.device not in latest and group.is_usable:
-                latest.update(run_in_group(self._node, group, jobs))
+                latest.update(run_in_group(self._pool, group, jobs))
             return latest.pop(str(job.device), Result.not_run("the group failed"))
 
-        self._rates.judge(jobs.values(), retake)
+        self._judge_rates(jobs.values(), measure)
+
+    def _try_again_in_group(
+        self, members: list[Device], jobs: dict[str, Job], results: dict[str, Result]
+    ) -> dict[str, Result]:
+        suspects = [
+            name for name, one in results.items() if _needs_second_try(one) and one.failure and one.failure.stands_out
+        ]
+        if members[0].id in suspects:
+            # Rank 0 has duties of its own, so its failure is the device's only if it follows it to another rank.
+            members = [] if self._pool.layout.groups_need_all_devices else [*members[1:], members[0]]
+        if not suspects or not members:
+            return {}
+        group = Group(self._pool, members)
+        again = run_in_group(self._pool, group, jobs)
+        self._leave(group)
+        return {name: _after_second_try(results[name], again[name]) for name in suspects}
+
+    def _judge_rates(self, jobs: Iterable[Job], measure: Callable[[Job], Result]) -> None:
+        for _, same_check in groupby(jobs, key=lambda job: job.id):
+            results = {job: self._results[job] for job in same_check if job.device not in self._sick}
+            for job, result in judge_rates(
+                results, self._node, self._baseline, measure, self._is_shared_by_now
+            ).items():
+                self._add(job, result)
+
+    def _is_shared_by_now(self, job: Job) -> bool:
+        """Holders are counted, not matched with our worker: in a container, the driver shows the host's PIDs."""
+        device = self._node.device(job.device)
+        if self._count_holders(device) > 1:
+            self._note_other_process(occupancy.shared(device, "another process started on it during the run"))
+        return device.id in self._pool.shared
+
+    def _note_other_process(self, finding: Finding | None) -> None:
+        if finding is None or finding.device in self._pool.shared:
+            return
+        self._report(None, Result("passed", findings=[finding]))
+        if finding.severity == "fail":
+            self._sick.add(str(finding.device))
+            self._skip(
+                [job for job in self._jobs if job.device == finding.device], Result.not_run("the device is busy")
+            )
+        else:
+            self._pool.shared.add(str(finding.device))
 
     def _applies(self, job: Job) -> bool:
         """Whether the job is still to be run. If it has no meaning on its device, it is recorded as skipped."""
-        if reason := self._reason_to_skip(job, self._devices[str(job.device)]):
-            self._ledger.add(job, Result.skipped(reason))
-        return job not in self._ledger.results
+        if reason := self._reason_to_skip(job, self._node.device(job.device)):
+            self._skip([job], Result.skipped(reason))
+        return job not in self._results
 
     def _reason_to_skip(self, job: Job, device: Device) -> str | None:
         traits = self._node.inventory.traits[device.id]
         if job.check.dtypes and job.variant not in traits.dtypes:
             return f"the device has no {job.variant}"
-        if job.check.takes_whole_device and device.id in self._node.shared:
+        if job.check.takes_whole_device and device.id in self._pool.shared:
             return "another process is using the device"
         if job.check.scope != "device" and self._node.facts_of(device).is_slice:
             return "a slice of a device has no links to others"
         if job.check.scope == "peers" and not traits.reaches_peers:
             return "a process of this back end holds only one device"
-        if job.check.id == "compile" and self._node.assignment(device).faults:
-            return "torch.compile does not run under a drill"
+        if not job.check.runs_under_drill and self._pool.assignment(device).faults:
+            return "it does not run under a drill"
         return None
 
     def _healthy(self, jobs: Iterable[Job], devices: list[Device]) -> list[Device]:
         """A device that failed alone is left out, so that its peers are not blamed."""
-        sick = {device.id for device in devices if self._ledger.has_failed(device.id)}
-        self._skip([job for job in jobs if job.device in sick], Result.not_run("the device failed alone"))
-        return [device for device in devices if device.id not in sick and not self._node.facts_of(device).is_slice]
+        self._skip([job for job in jobs if job.device in self._sick], Result.not_run("the device failed alone"))
+        return [
+            device for device in devices if device.id not in self._sick and not self._node.facts_of(device).is_slice
+        ]
 
     def _add(self, job: Job, result: Result) -> None:
-        if result.outcome != "failed":
-            result.findings = self._ledger.accept(result.findings)
-        self._ledger.add(job, result)
+        self._results[job] = result
+        self._sick.update(one.device for one in result.findings if one.severity == "fail" and one.device)
+        self._report(job, result)
 
     def _skip(self, jobs: Iterable[Job], result: Result) -> None:
         for job in jobs:
-            self._ledger.add(job, result)
+            if job not in self._results:
+                self._add(job, result)
 
     def _of_scope(self, scope: str) -> list[Job]:
-        return [job for job in self._jobs if job.check.scope == scope and job.device is not None]
+        return [job for job in self._jobs if job.check.scope == scope]
 
-    def _of_device(self, device: Device) -> list[Job]:
-        return [
-            job for job in self._jobs if job.device == device.id and job.check.scope in ("device", "peers", "group")
-        ]
+
+def _needs_second_try(result: Result) -> bool:
+    return result.failure is not None and needs_second_try(result.findings[0], result.failure)
+
+
+def _after_second_try(first: Result, second: Result) -> Result:
+    """A second failure counts only if nothing else explains it either, and it is again this device's alone."""
+    came_again = _needs_second_try(second) and second.findings[0].device is not None
+    is_known = came_again or second.outcome == "passed"
+    return replace(first, failure=first.failure and replace(first.failure, came_again=came_again if is_known else None))

@@ -1,67 +1,38 @@
-"""The first thing a run does: have torch imported, while pytest is still starting."""
+"""The first thing a run does: have torch imported, while everything else is still starting."""
 
-import os
-import signal
-import threading
 import time
-from typing import Any
 
-from pytest_accelsmoke.backends.base import Unusable
+from pytest_accelsmoke.backends.base import Backend, Unusable
 from pytest_accelsmoke.backends.registry import backend_for
-from pytest_accelsmoke.engine.failures import internal_error
-from pytest_accelsmoke.engine.loader import Loader, Runtime
+from pytest_accelsmoke.engine.loader import Loader
 from pytest_accelsmoke.engine.variables import worker_variables
-from pytest_accelsmoke.process.supervisor import STOP_SIGNALS
+from pytest_accelsmoke.process.tree import ProcessTree
 from pytest_accelsmoke.results import Finding
-
-_SECONDS_TO_OBEY = 20.0
-_INTERRUPTED_EXIT = 2
 
 
 class Startup:
-    def __init__(self, kind: str) -> None:
+    """Never raises: whatever goes wrong here must still end in a verdict."""
+
+    def __init__(self, kind: str, loads_torch: bool = True) -> None:
         self.began = time.monotonic()
-        self.asked_kind = self.kind = kind
-        self.runtime = Runtime()
-        # One of these two is set.
+        self.kind, self.loads_torch = kind, loads_torch
+        self.tree: ProcessTree | None = None
+        self.backend: Backend | None = None
         self.loader: Loader | None = None
+        # Why there is no loader: the back end cannot be used here, or we could not start.
         self.refusal: Finding | None = None
         try:
-            backend = backend_for(kind)
-            self.kind = backend.kind
-            backend.preflight()
-            self.loader = Loader(self.runtime, backend, worker_variables(backend, self.runtime.scratch))
-        except Unusable as unusable:
-            self.refusal = unusable.finding
+            self.tree = ProcessTree()
+            self.backend = backend_for(kind)
+            self.kind = self.backend.kind
+            self.backend.preflight()
+            if loads_torch:
+                self.loader = Loader(self.tree, self.backend, worker_variables(self.backend, self.tree.scratch))
         except Exception as error:
-            # A traceback would exit 1, which schedulers read as NOT READY.
-            self.refusal = internal_error(error)
+            from pytest_accelsmoke.engine.observation import from_backend, own_trouble
 
-    def close(self) -> None:
-        self.runtime.close()
+            self.refusal = from_backend(error.finding) if isinstance(error, Unusable) else own_trouble(error)
 
-
-class Signals:
-    """Notes Ctrl-C and SIGTERM for the run's own loop. An exception could strike while the verdict is being written."""
-
-    def __init__(self) -> None:
-        self.received: str | None = None
-        self._previous: dict[int, Any] = {}
-        # For a main thread that is stuck itself, as in writing the record to a dead mount.
-        self._last_resort = threading.Timer(_SECONDS_TO_OBEY, os._exit, [_INTERRUPTED_EXIT])
-        self._last_resort.daemon = True
-        if threading.current_thread() is threading.main_thread():
-            for number in STOP_SIGNALS:
-                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-                    self._previous[number] = signal.signal(number, self._note)
-
-    def restore(self) -> None:
-        self._last_resort.cancel()
-        while self._previous:
-            number, handler = self._previous.popitem()
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
-    def _note(self, number: int, frame: object) -> None:
-        if self.received is None:
-            self.received = signal.Signals(number).name
-            self._last_resort.start()
+    def close(self, patience: float = 5.0) -> list[int]:
+        """End every process. Returns the PIDs that could not be killed."""
+        return self.tree.close(patience) if self.tree else []

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from pytest_accelsmoke.fleet.collect import HostResult
 from pytest_accelsmoke.fleet.measurements import Layout, Metric
+from pytest_accelsmoke.metrics import metric_of
 
 MIN_PEERS = 3
 MIN_SHORTFALL = 0.10
@@ -20,7 +21,6 @@ MIN_FOR_NOISE = 24
 FALSE_ALARMS = 0.001
 
 MAD_TO_SIGMA = 1.4826
-_RATE_UNITS = {"tflops": "TFLOP/s", "gbps": "GB/s"}
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class _Column(NamedTuple):
 
 def rate_unit(name: str) -> str | None:
     """The unit of a rate, where higher is better; None for any other metric."""
-    return None if name == "gbps" else _RATE_UNITS.get(name.rpartition("_")[2])
+    return metric_of(name).unit if metric_of(name).kind == "rate" else None
 
 
 def distributions(results: Iterable[HostResult]) -> list[Distribution]:

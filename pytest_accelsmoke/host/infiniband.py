@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from pytest_accelsmoke.analysis.blame import reported
 from pytest_accelsmoke.host import system
 from pytest_accelsmoke.host.variables import matches_list
 from pytest_accelsmoke.results import Finding, Severity
@@ -83,7 +84,7 @@ def _judge_down(port: Port, twins: list[Port], is_named: bool) -> Finding | None
     if port.physical_state == "LinkUp":
         message = f"an InfiniBand port has a link and is not active: {seen}"
         severity: Severity = "warn" if is_named or active else "note"
-        return Finding("ib-port-down", severity, "system", message, "Check the subnet manager: sminfo", "inspect")
+        return reported("ib-port-down", severity, "system", message, "Check the subnet manager: sminfo", "inspect")
     is_disabled = port.physical_state == "Disabled"
     was_in_use = is_named or (port.times_down > 0 and active > 0 and not is_disabled)
     # A port that was never up is most likely unused. It is mentioned only where most such ports are active.
@@ -91,7 +92,7 @@ def _judge_down(port: Port, twins: list[Port], is_named: bool) -> Finding | None
         return None
     message = f"an InfiniBand port is down: {seen}"
     fix = f"If it should be in use, check its cable and switch port: ibstat {port.adapter}"
-    return Finding("ib-port-down", "warn" if was_in_use else "note", "hardware", message, fix, "inspect")
+    return reported("ib-port-down", "warn" if was_in_use else "note", "hardware", message, fix, "inspect")
 
 
 def _judge_rate(port: Port, twins: list[Port], is_named: bool) -> Finding | None:
@@ -103,4 +104,4 @@ def _judge_rate(port: Port, twins: list[Port], is_named: bool) -> Finding | None
     is_outlier = len(faster) == len(rates) >= 2
     message = f"an InfiniBand port is slow: {port} runs at {port.gigabits:g} Gb/s, and its twins at {max(faster):g}"
     fix = f"Reseat or replace its cable, and check the switch port: ibstat {port.adapter}"
-    return Finding("ib-port-slow", "warn" if is_outlier or is_named else "note", "hardware", message, fix, "inspect")
+    return reported("ib-port-slow", "warn" if is_outlier or is_named else "note", "hardware", message, fix, "inspect")

@@ -52,20 +52,6 @@ def torch_build() -> TorchBuild | None:
     return TorchBuild(values["__version__"], values.get("cuda"), values.get("hip")) if "__version__" in values else None
 
 
-def is_rocm() -> bool:
-    build = torch_build()
-    return build is not None and build.hip is not None
-
-
-def uses_torch_tpu() -> bool:
-    """Whether TorchTPU is installed, and so serves TPUs. Sophgo's package of the same name has no such entry point."""
-    try:
-        entries = importlib.metadata.distribution("torch-tpu").entry_points
-    except importlib.metadata.PackageNotFoundError:
-        return False
-    return any(entry.group == "torch.backends" and entry.module == "torch_tpu._loader" for entry in entries)
-
-
 def release(version: str) -> tuple[int, ...]:
     """The leading numbers: (2, 9, 0) for 2.9.0.post2+cpu."""
     match = re.match(r"\d+(?:\.\d+)*", version)

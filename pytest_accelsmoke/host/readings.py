@@ -20,6 +20,8 @@ class DeviceFacts:
     physical_index: int | None = None
     pci: str | None = None
     uuid: str | None = None
+    serial: str | None = None
+    firmware: str | None = None
     holders: list[Holder] = field(default_factory=list)
     # Only one process at a time can use it.
     exclusive: bool = False
@@ -45,18 +47,35 @@ class Sample:
     link_width: int | None = None
 
 
+@dataclass(frozen=True)
+class Needs:
+    """What a back end cannot do without. Any other shortage is only a note."""
+
+    # Free memory, open files and a temporary folder, as every vendor's runtime does.
+    basics: bool = False
+    # Its devices pass data to each other through /dev/shm.
+    shared_memory: bool = False
+    # Its driver pins the memory that it uses.
+    locked_memory: bool = False
+    infiniband: bool = False
+
+
 class Monitor:
     """One vendor's health readings. Any call may hang, so it lives in a worker of its own, without torch.
 
     This base class serves the back ends that have no management interface.
     """
 
+    def devices(self) -> list[Device]:
+        """The devices that the driver lists, for a look that must not load torch."""
+        return []
+
     def facts(self, device: Device) -> DeviceFacts:
         """Read before our workers open the device, so that every holder is a stranger."""
-        return DeviceFacts()
+        return DeviceFacts(is_slice="MIG" in device.name)
 
     def health(self, device: Device) -> Inspection | None:
-        """The device's state before the checks. None if this back end has no such readings."""
+        """The device's state before the checks. With None, the record says that there are no readings."""
         return None
 
     def sample(self, device: Device) -> Sample | None:
@@ -65,6 +84,16 @@ class Monitor:
     def health_under_load(self, device: Device, samples: list[Sample]) -> Inspection | None:
         """After the checks: the counters that rose since `health`, and what the samples (maybe none) show."""
         return None
+
+
+class UnavailableMonitor(Monitor):
+    """Stands for a management interface that could not be opened."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def health(self, device: Device) -> Inspection:
+        return Inspection(not_checked=[f"GPU health: {self._reason}"])
 
 
 def load_metrics(samples: list[Sample]) -> dict[str, float]:

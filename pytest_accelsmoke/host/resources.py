@@ -4,32 +4,27 @@ import errno
 import os
 import re
 import shlex
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from pytest_accelsmoke.host import infiniband, system
+from pytest_accelsmoke.host.limits import cgroup_headrooms
+from pytest_accelsmoke.host.readings import Needs
 from pytest_accelsmoke.host.survey import Survey
 from pytest_accelsmoke.results import Action, Blame, Finding, Inspection, Severity
 from pytest_accelsmoke.text import one_line, size_text
 
 _MIB, _GIB = 2**20, 2**30
-_ACCELERATORS = ("cuda", "tpu", "xla", "npu")
 _CAP_IPC_LOCK = 1 << 14
-# For each version of cgroups: its line in /proc/self/cgroup, its mount, and the files of the limit and the usage.
-_CGROUPS = (
-    (r"^0::(.*)", "/sys/fs/cgroup", "memory.max", "memory.current"),
-    (r"^\d+:memory:(.*)", "/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes"),
-)
 
 
-def inspect_resources(kind: str, temp_folder: Path) -> Inspection:
-    """Each shortage is a note, or a warning if this back end cannot do without."""
+def inspect_resources(needs: Needs, temp_folder: Path) -> Inspection:
     survey = Survey()
     ports = infiniband.read_ports()
-    _inspect_shared_memory(kind, survey)
-    _inspect_limits(kind, survey, uses_rdma=kind == "cuda" and infiniband.carries_nccl(ports, os.environ))
-    _inspect_memory(kind, survey)
-    _inspect_temp_folder(kind, temp_folder, survey)
-    survey.findings += infiniband.judge_ports(ports, os.environ, is_needed=kind == "cuda")
+    _inspect_shared_memory(needs, survey)
+    _inspect_limits(needs, survey, uses_rdma=needs.infiniband and infiniband.carries_nccl(ports, os.environ))
+    _inspect_memory(needs, survey)
+    _inspect_temp_folder(needs, temp_folder, survey)
+    survey.findings += infiniband.judge_ports(ports, os.environ, is_needed=needs.infiniband)
     return survey
 
 
@@ -54,7 +49,8 @@ def inspect_path(path: Path) -> Inspection:
     if free < _GIB:
         severity: Severity = "fail" if free < 16 * _MIB else "warn"
         message = f"a needed folder is full: {name} has {_room(status)}, expected 1 GiB"
-        survey.report(Finding("path-full", severity, "system", message, f"Make room: df -h {quoted}", "inspect"))
+        # All nodes may share the folder, so neither this nor a broken mount is blamed on the node.
+        survey.report(Finding("path-full", severity, "environment", message, f"Make room: df -h {quoted}", "inspect"))
     return survey
 
 
@@ -67,7 +63,7 @@ def _unusable_path(name: str, quoted: str, error: OSError) -> Finding:
         fix = f"Give this user access: namei -l {quoted}"
         return Finding("path-denied", "fail", "environment", f"a needed folder is closed: {seen}", fix, "configure")
     fix = f"Check its server, and mount it again: findmnt -T {quoted}"
-    return Finding("path-broken", "fail", "system", f"a needed mount is broken: {seen}", fix, "inspect")
+    return Finding("path-broken", "fail", "unknown", f"a needed mount is broken: {seen}", fix, "inspect")
 
 
 def _has_no_inodes(status: os.statvfs_result) -> bool:
@@ -90,7 +86,7 @@ def _shortage(code: str, is_needed: bool, message: str, fix: str, blame: Blame =
     return Finding(code, "warn" if is_needed else "note", blame, message, fix, action)
 
 
-def _inspect_shared_memory(kind: str, survey: Survey) -> None:
+def _inspect_shared_memory(needs: Needs, survey: Survey) -> None:
     try:
         status = os.statvfs(system.locate("/dev/shm"))
     except OSError as error:
@@ -101,14 +97,13 @@ def _inspect_shared_memory(kind: str, survey: Survey) -> None:
         return  # Mounted with no limit.
     survey.metrics["shm_free_bytes"] = free
     if free < 512 * _MIB:
-        # NCCL passes data between the GPUs of one node through it.
-        is_needed = kind == "cuda" and free < 256 * _MIB and len(system.device_nodes("nvidia")) > 1
+        is_needed = needs.shared_memory and free < 256 * _MIB
         message = f"/dev/shm is small: {_room(status)}, and data loaders and NCCL expect 512 MiB or more"
         fix = "Start the container with --shm-size=8g or a memory emptyDir. On a host, clear /dev/shm."
         survey.report(_shortage("shm-small", is_needed, message, fix))
 
 
-def _inspect_limits(kind: str, survey: Survey, uses_rdma: bool) -> None:
+def _inspect_limits(needs: Needs, survey: Survey, uses_rdma: bool) -> None:
     limits = dict(
         re.findall(r"^Max (open files|locked memory) +(\d+|unlimited)", system.read("/proc/self/limits"), re.M)
     )
@@ -117,65 +112,40 @@ def _inspect_limits(kind: str, survey: Survey, uses_rdma: bool) -> None:
     files, locked = limits.get("open files", ""), limits.get("locked memory", "")
     if files.isdecimal() and int(files) < 1024:
         message = f"the open-file limit is low: {files}, expected 1024 or more"
-        is_needed = kind in _ACCELERATORS and int(files) < 256
+        is_needed = needs.basics and int(files) < 256
         survey.report(_shortage("open-files-low", is_needed, message, 'ulimit -n "$(ulimit -Hn)"'))
 
     capabilities = int(system.search("/proc/self/status", r"^CapEff:\s*([0-9a-f]+)") or "0", 16)
-    # RDMA and the TPU's VFIO driver pin the memory that they use.
-    is_needed = (uses_rdma or (kind == "tpu" and system.exists("/dev/vfio"))) and not capabilities & _CAP_IPC_LOCK
+    is_needed = (uses_rdma or needs.locked_memory) and not capabilities & _CAP_IPC_LOCK
     if locked.isdecimal() and int(locked) < (_GIB if is_needed else 8 * _MIB):
         message = f"the locked-memory limit is low: {size_text(int(locked))}, expected unlimited"
         fix = "Set ulimit -l unlimited, LimitMEMLOCK=infinity for a service, or --ulimit memlock=-1 for Docker."
         survey.report(_shortage("memlock-low", is_needed, message, fix))
 
 
-def _inspect_memory(kind: str, survey: Survey) -> None:
+def _inspect_memory(needs: Needs, survey: Survey) -> None:
     kibibytes = system.search("/proc/meminfo", r"^MemAvailable:\s*(\d+)")
     if kibibytes is None:
         survey.not_checked.append("free memory: /proc/meminfo does not tell")
         return
     on_host = int(kibibytes) * 1024
-    free = min([on_host, *_cgroup_headrooms()])
+    free = min([on_host, *cgroup_headrooms()])
     survey.metrics["memory_available_bytes"] = free
     if free >= 2 * _GIB:
         return
-    is_needed = kind in _ACCELERATORS and free < _GIB
+    is_needed = needs.basics and free < _GIB
     message = f"little memory is free: {size_text(free)}{' under the cgroup limit' * (free < on_host)}, expected 2 GiB"
     if free < on_host:
         survey.report(_shortage("memory-low", is_needed, message, "Raise the job's or the container's memory limit."))
     else:
-        survey.report(_shortage("memory-low", is_needed, message, "See what takes it: ps aux --sort=-rss", "system"))
+        survey.report(_shortage("memory-low", is_needed, message, "See what takes it: ps aux --sort=-rss", "unknown"))
 
 
-def cgroup_oom_kills() -> int:
-    """How many processes of our own cgroup the kernel has killed for lack of memory."""
-    kills = 0
-    for (pattern, mount, *_), events in zip(_CGROUPS, ("memory.events", "memory.oom_control"), strict=True):
-        own = system.search("/proc/self/cgroup", pattern) or "/"
-        kills += int(system.search(f"{mount}{own.rstrip('/')}/{events}", r"^oom_kill (\d+)") or 0)
-    return kills
-
-
-def _cgroup_headrooms() -> list[int]:
-    """What is left under each memory limit from our cgroup upwards. The page cache gives way, so it counts as free."""
-    headrooms = []
-    for pattern, mount, limit_file, usage_file in _CGROUPS:
-        own = PurePosixPath(system.search("/proc/self/cgroup", pattern) or "/")
-        for folder in (f"{mount}{group}" for group in (own, *own.parents)):
-            limit, usage = (system.read_number(f"{folder}/{name}") for name in (limit_file, usage_file))
-            if limit is None or usage is None:
-                continue
-            # In version 1 the later "total_" lines include the groups below.
-            cache = dict(re.findall(r"^(?:total_)?(\w*active_file) (\d+)", system.read(f"{folder}/memory.stat"), re.M))
-            headrooms.append(max(0, limit - usage + sum(map(int, cache.values()))))
-    return headrooms
-
-
-def _inspect_temp_folder(kind: str, folder: Path, survey: Survey) -> None:
+def _inspect_temp_folder(needs: Needs, folder: Path, survey: Survey) -> None:
     """Compilers, NCCL and the vendors' runtimes all write there."""
     name = one_line(str(folder))
     fix = "Clear it, or set TMPDIR to a writable folder with room."
-    is_needed = kind in _ACCELERATORS
+    is_needed = needs.basics
     if not os.access(folder, os.W_OK | os.X_OK):
         survey.report(_shortage("temp-unusable", is_needed, f"the temporary folder cannot be written: {name}", fix))
         return
@@ -187,4 +157,4 @@ def _inspect_temp_folder(kind: str, folder: Path, survey: Survey) -> None:
     survey.metrics["temp_free_bytes"] = free
     if free < _GIB:
         message = f"the temporary folder is nearly full: {name} has {_room(status)}, expected 1 GiB"
-        survey.report(_shortage("temp-full", is_needed and free < 64 * _MIB, message, fix, "system"))
+        survey.report(_shortage("temp-full", is_needed and free < 64 * _MIB, message, fix))

@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from pytest_accelsmoke.options import HEAD_START, OPTIONS
+from pytest_accelsmoke.options import COMMAND, OPTIONS
 
 CHECKS_FOLDER = Path(__file__).parents[1] / "checks"
 
@@ -26,20 +26,32 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
     pluginmanager.register(fixture, "accelsmoke-precision")
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
     if _is_readiness_run(early_config):
         # The folder's conftest files belong to another suite: they may import torch, or be broken.
         known = early_config.known_args_namespace
         known.noconftest, known.confcutdir, known.file_or_dir = True, str(CHECKS_FOLDER), [str(CHECKS_FOLDER)]
+    yield
+    # Only now have the conftest files added their own options.
+    if any(str(word).startswith("--ac") for word in early_config.invocation_params.args):
+        _refuse_mistyped_option(early_config)
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
+    if _typed_kind(config) is None:
+        return (yield)
+    from pytest_accelsmoke.streams import protect_streams
+
     if _is_readiness_run(config):
         # The run is already parallel, and under xdist our own loop would never be called.
         vars(config.option).update(numprocesses=0, dist="no", tx=[], distload=False)
-    return (yield)
+    protect_streams()
+    try:
+        return (yield)
+    finally:
+        protect_streams()  # pytest's capturing has put the old ones back, and they are flushed at exit.
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -55,31 +67,49 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def _start_readiness_run(config: pytest.Config) -> None:
-    from pytest_accelsmoke.engine.startup import Signals, Startup
-    from pytest_accelsmoke.settings import read_settings
+    from pytest_accelsmoke.engine.startup import Startup
+    from pytest_accelsmoke.plugin.settings import read_settings
+    from pytest_accelsmoke.process.signals import Signals
 
     settings = read_settings(config)
-    head_start: Any = config.pluginmanager.get_plugin(HEAD_START)
-    signals = head_start.signals if head_start else Signals()
+    command: Any = config.pluginmanager.get_plugin(COMMAND)
+    signals = command.signals if command else Signals()
     config.add_cleanup(signals.restore)
-    startup = head_start.startup if head_start else Startup(settings.kind)
+    startup: Any = command.startup if command else Startup(settings.kind)
     config.add_cleanup(startup.close)
 
+    # Imported while torch is.
+    from pytest_accelsmoke.engine.run import Run
     from pytest_accelsmoke.plugin.readiness import ReadinessPlugin
 
+    run = Run(settings, startup, signals)
+    config.add_cleanup(run.close)
     config.args = [str(CHECKS_FOLDER)]
     config.getini("python_files").append("test_*.py")
     config.getini("python_functions").append("test_")
-    config.pluginmanager.register(ReadinessPlugin(config, settings, startup, signals), "accelsmoke-readiness")
+    config.pluginmanager.register(ReadinessPlugin(config, run), "accelsmoke-readiness")
+
+
+def _refuse_mistyped_option(config: pytest.Config) -> None:
+    """pytest would refuse it too, but without naming the right one."""
+    from pytest_accelsmoke.text import one_line, suggestion
+
+    _, unknown = config._parser.parse_known_and_unknown_args([str(word) for word in config.invocation_params.args])
+    is_command = config.pluginmanager.has_plugin(COMMAND)
+    for name in (word.partition("=")[0] for word in unknown if word.startswith("-" if is_command else "--ac")):
+        known = [flag for group in config._parser._groups for option in group.options for flag in option.names()]
+        raise pytest.UsageError(
+            one_line(f"unknown option {name}{suggestion(name, [*known, *['--json'] * is_command])}")
+        )
 
 
 def _judge_user_tests(config: pytest.Config) -> None:
-    if config.pluginmanager.has_plugin(HEAD_START):
+    if config.pluginmanager.has_plugin(COMMAND):
         path = _typed(config).file_or_dir[0]
         raise pytest.UsageError(f"accelsmoke check takes no path ({path!r}); for tests of your own, use --accel-checks")
 
+    from pytest_accelsmoke.plugin.settings import read_settings
     from pytest_accelsmoke.plugin.user_tests import UserTestsPlugin
-    from pytest_accelsmoke.settings import read_settings
 
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(UserTestsPlugin(config, read_settings(config)), "accelsmoke-user-tests")

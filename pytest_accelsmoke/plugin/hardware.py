@@ -10,15 +10,15 @@ import pytest
 
 from pytest_accelsmoke.backends.base import Backend, Inventory
 from pytest_accelsmoke.backends.cpu import CpuBackend
-from pytest_accelsmoke.backends.registry import backend_for, parse_kind
-from pytest_accelsmoke.backends.tpu.chips import present_kind
+from pytest_accelsmoke.backends.registry import backend_for, parse_kind, present_kind
 from pytest_accelsmoke.engine.discovery import discover, without_repeats
 from pytest_accelsmoke.engine.loader import Loader
 from pytest_accelsmoke.engine.startup import Startup
 from pytest_accelsmoke.errors import InputError
 from pytest_accelsmoke.plugin.locks import holding
+from pytest_accelsmoke.plugin.settings import read_settings
 from pytest_accelsmoke.results import Device, Finding
-from pytest_accelsmoke.settings import Settings, read_settings
+from pytest_accelsmoke.settings import Settings
 from pytest_accelsmoke.text import counted, one_line
 
 HARDWARE = pytest.StashKey["Hardware"]()
@@ -34,7 +34,7 @@ class Hardware:
     devices: list[Device] = field(default_factory=list)
     # Why it cannot be used.
     failures: list[Finding] = field(default_factory=list)
-    add_cleanup: Callable[[Callable[[], None]], None] | None = None
+    add_cleanup: Callable[[Callable[[], Any]], None] | None = None
     _startup: Startup | None = None
 
     def __getstate__(self) -> dict[str, Any]:

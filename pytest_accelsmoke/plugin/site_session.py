@@ -13,7 +13,7 @@ from pytest_accelsmoke.backends.base import Backend, Inventory
 from pytest_accelsmoke.engine.site import SiteOutcome, SiteTest
 from pytest_accelsmoke.plugin.hardware import HARDWARE, Hardware
 from pytest_accelsmoke.process import server
-from pytest_accelsmoke.process.channel import IMPORTING, Partial
+from pytest_accelsmoke.process.channel import Partial
 from pytest_accelsmoke.results import Device
 from pytest_accelsmoke.settings import Settings
 
@@ -24,7 +24,7 @@ def run_site_session(
     folder: Path, working_folder: Path, found: tuple[Settings, Backend, Inventory, list[Device]], ids: list[str] | None
 ) -> list[SiteTest]:
     """Run the tests with these ids; with None, only list them."""
-    server.step(IMPORTING)
+    server.step("import", "import")
     if not folder.exists():
         return []
     settings, backend, inventory, devices = found

@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from pytest_accelsmoke.engine.publishing import concluded, publish_start
+from pytest_accelsmoke.engine.publishing import Conclusion, concluded, publish, publish_start
 from pytest_accelsmoke.plugin.hardware import WORKER_INPUT, hardware_of
 from pytest_accelsmoke.plugin.verdict import VerdictPlugin
 from pytest_accelsmoke.record_file import timestamp_now
@@ -21,7 +21,8 @@ class UserTestsPlugin(VerdictPlugin):
     shows_checks = False
 
     def __init__(self, config: pytest.Config, settings: Settings) -> None:
-        super().__init__(config, settings)
+        super().__init__(config)
+        self.settings = settings
         self._began = time.monotonic()
         self._record = Record(settings.host, settings.kind, "user", timestamp_now())
         if not self.only_lists_tests:
@@ -49,9 +50,7 @@ class UserTestsPlugin(VerdictPlugin):
             fix = f"See the test's traceback. To judge the node itself: accelsmoke check --accel={self._hardware.kind}"
             self._record.findings.append(Finding("test-failed", "fail", "unknown", message, fix, "inspect", device))
 
-    def conclude(self, session: pytest.Session) -> tuple[Record, int] | None:
-        if self.only_lists_tests or session.exitstatus == pytest.ExitCode.USAGE_ERROR:
-            return None
+    def conclude(self, session: pytest.Session) -> Conclusion:
         record = self._record
         if code := _UNFINISHED.get(session.exitstatus):  # type: ignore[call-overload]
             message = "the tests did not finish: see pytest's report above"
@@ -61,10 +60,12 @@ class UserTestsPlugin(VerdictPlugin):
         record.seconds = round(time.monotonic() - self._began, 2)
         record, exit_code = concluded(record, self.settings, ["user tests"], self._hardware.inventory.runtime)
         # Another plugin may have failed the run, as for too little coverage.
-        return record, exit_code or session.exitstatus
+        return publish(record, exit_code or session.exitstatus, self.settings)
 
     def _refuse_to_split_a_tpu(self) -> None:
         backend, traits = self._hardware.backend, self._hardware.inventory.traits.values()
-        has_one_owner = backend is not None and backend.sole_owner and not all(one.is_host for one in traits)
+        has_one_owner = (
+            backend is not None and backend.effective_layout.sole_owner and not all(one.is_host for one in traits)
+        )
         if has_one_owner and len(self.config.getoption("tx", None) or ()) > 1:
             raise pytest.UsageError("a TPU admits one process at a time, so its tests cannot run under -n")

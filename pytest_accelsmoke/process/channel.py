@@ -1,4 +1,4 @@
-"""Messages between the pytest process and a worker, over a private socket pair."""
+"""Messages between the engine and a worker, over a private socket pair."""
 
 import pickle
 import socket
@@ -7,10 +7,10 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from pytest_accelsmoke.analysis.observations import Waits
+
 _LENGTH = struct.Struct("!Q")
 _MOST_DESCRIPTORS = 200
-# While this is a worker's step, its clock stands still.
-IMPORTING = "import"
 
 
 class Call(NamedTuple):
@@ -30,7 +30,7 @@ class Returned(NamedTuple):
 
 
 class Raised(NamedTuple):
-    """An exception as text, since a vendor's exception class cannot be imported in the pytest process."""
+    """An exception as text, since a vendor's exception class cannot be imported in the engine."""
 
     kinds: tuple[str, ...]
     text: str
@@ -42,7 +42,8 @@ class Step(NamedTuple):
     """What the worker does next. A long check that is still advancing restarts its clock."""
 
     name: str
-    restarts_clock: bool = False
+    waits: Waits
+    restarts_clock: bool
 
 
 class Partial(NamedTuple):

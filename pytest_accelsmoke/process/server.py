@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn
 
+from pytest_accelsmoke.analysis.observations import Waits
 from pytest_accelsmoke.process.channel import Call, Channel, Fork, Raised, Returned, Step
 
 STACK_SIGNAL = signal.SIGUSR1
@@ -28,14 +29,14 @@ def current_channel() -> Channel:
     return channel
 
 
-def step(name: str, restarts_clock: bool = False) -> None:
+def step(name: str, waits: Waits = "other", restarts_clock: bool = False) -> None:
     """Say what comes next, so that a hang or a crash in it can be named."""
     if hasattr(_current, "channel"):
-        current_channel().send(Step(name, restarts_clock))
+        current_channel().send(Step(name, waits, restarts_clock))
 
 
 def serve(channel: Channel) -> None:
-    """Answer requests until the pytest process closes the channel or dies."""
+    """Answer requests until the engine closes the channel or dies."""
     _current.channel = channel
     while True:
         try:

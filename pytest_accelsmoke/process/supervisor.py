@@ -11,18 +11,23 @@ import time
 
 from pytest_accelsmoke.process import server
 from pytest_accelsmoke.process.channel import Channel
+from pytest_accelsmoke.process.signals import STOP_SIGNALS
 from pytest_accelsmoke.process.table import descendants
 
 _PR_SET_CHILD_SUBREAPER = 36
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-def main(descriptor: int, scratch: str) -> None:
+def main(scratch: str) -> None:
+    """Serve the socket that is this process's stdin."""
+    descriptor = os.dup(0)
+    os.dup2(1, 0)
     # Collections during `import torch` find nothing, and in a forked worker they would copy every page.
     gc.disable()
     # Slurm and systemd signal a whole job. A worker that died of that would look like a crash of its device.
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     server.prctl(_PR_SET_CHILD_SUBREAPER, 1)
     resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
     try:

@@ -2,7 +2,10 @@
 
 import contextlib
 import os
+import re
 from pathlib import Path
+
+_FILE_SYSTEM_WAITS = re.compile("nfs|^rpc_|ptlrpc|ceph|fuse|request_wait_answer|folio_wait|wait_on_page|filemap")
 
 
 def descendants(pid: int) -> list[int]:
@@ -26,3 +29,26 @@ def process_fields(pid: int) -> list[bytes]:
         return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except OSError:
         return []
+
+
+def cpu_seconds(pid: int) -> float:
+    """The processor time that a process and its descendants, living or reaped, have used."""
+    ticks = sum(int(field) for member in (pid, *descendants(pid)) for field in process_fields(member)[11:15])
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
+def thread_count(user: int) -> int:
+    """How many threads count against this user's `ulimit -u`."""
+    count = 0
+    for entry in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError, IndexError):
+            count += int(process_fields(int(entry.name))[17]) if entry.stat().st_uid == user else 0
+    return count
+
+
+def waits_for_a_file(pid: int) -> bool:
+    """Whether the process sleeps in a file system, as it does while it loads a library from a hung mount."""
+    try:
+        return bool(_FILE_SYSTEM_WAITS.search(Path(f"/proc/{pid}/wchan").read_text()))
+    except OSError:
+        return False

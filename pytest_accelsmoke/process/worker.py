@@ -1,7 +1,8 @@
-"""A worker as the pytest process sees it. The clock runs here, where no driver call can stop it."""
+"""A worker as the engine sees it. The clock runs here, where no driver call can stop it."""
 
 import contextlib
 import itertools
+import logging
 import os
 import select
 import signal
@@ -12,16 +13,19 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from pytest_accelsmoke.analysis.observations import Waits
 from pytest_accelsmoke.process import server
-from pytest_accelsmoke.process.channel import IMPORTING, Call, Channel, Fork, Partial, Pulse, Raised, Returned, Step
-from pytest_accelsmoke.process.table import process_fields
+from pytest_accelsmoke.process.channel import Call, Channel, Fork, Partial, Pulse, Raised, Returned, Step
+from pytest_accelsmoke.process.table import cpu_seconds, process_fields, waits_for_a_file
 
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.1
 _LOG_TAIL_BYTES = 64 * 1024
 _MAJOR_FAULTS_FIELD = 9
+_BUSY_SHARE_OF_A_CORE = 0.03
 _serial_numbers = itertools.count()
+_log = logging.getLogger(__name__)
 
 
 class WorkerError(Exception):
@@ -29,7 +33,7 @@ class WorkerError(Exception):
 
     def __init__(self, worker: "Worker", text: str, traceback: str) -> None:
         super().__init__(text)
-        self.step = worker.step
+        self.step, self.waits = worker.step, worker.waits
         self.moment = time.monotonic()
         self.traceback = traceback
         self.output = worker.recent_output()
@@ -43,11 +47,14 @@ class WorkerRaised(WorkerError):
 
 
 class WorkerDied(WorkerError):
-    pass
+    # Its exit code, or minus the signal that ended it. None where no parent of ours could tell.
+    status: int | None = None
 
 
 class WorkerHung(WorkerError):
-    pass
+    limit = 0.0
+    # It was using the processor, as a compiler does; or a signal had suspended it.
+    was_busy = was_stopped = False
 
 
 class Worker:
@@ -56,6 +63,7 @@ class Worker:
         self.log_stem = log_stem
         self.alive = True
         self.step = ""
+        self.waits: Waits = "other"
         self.steps_taken = 0
         self.collectives_started = 0
         self.last_heard = time.monotonic()
@@ -76,7 +84,11 @@ class Worker:
 
     def call(self, function: Callable[..., T], *arguments: Any, limit: float | None = None) -> T:
         """Run `function` in the worker. Past `limit` seconds, WorkerHung is raised; the caller then kills it."""
-        value: T = self._request(Call(function, arguments), (), limit)
+        try:
+            value: T = self._request(Call(function, arguments), (), limit)
+        except WorkerError as error:
+            _log.debug("PID %d: %s\n%s%s", self.pid, error, error.traceback, error.output)
+            raise
         return value
 
     def fork(self, variables: Mapping[str, str | None] | None = None, keep: Sequence[int] = ()) -> "Worker":
@@ -114,7 +126,7 @@ class Worker:
 
     def _request(self, request: Call | Fork, descriptors: Sequence[int], limit: float | None) -> Any:
         with self._calling:
-            self.step, self.steps_taken, self.last_heard = "", 0, time.monotonic()
+            self.step, self.waits, self.steps_taken, self.last_heard = "", "other", 0, time.monotonic()
             with contextlib.suppress(OSError):
                 self._output_start = self.log_stem.with_suffix(".out").stat().st_size
             try:
@@ -128,13 +140,15 @@ class Worker:
         poller.register(self.channel, select.POLLIN)
         if self._exit_descriptor is not None:
             poller.register(self._exit_descriptor, select.POLLIN)
-        spent, page_ins = 0.0, self._page_ins()
+        spent, page_ins, cpu_at_half_time = 0.0, self._page_ins(), None
         while limit is None or spent < limit:
+            if limit is not None and spent > limit / 2 and cpu_at_half_time is None:
+                cpu_at_half_time = cpu_seconds(self.pid)
             began = time.monotonic()
             ready = dict(poller.poll(_POLL_SECONDS * 1000))
             # Capped, so that time in which the whole job was suspended is no hang.
             waited = min(time.monotonic() - began, 5 * _POLL_SECONDS)
-            waited = 0.0 if self.step == IMPORTING else waited
+            waited = 0.0 if self.waits == "import" else waited
             if not ready:
                 # Loading a vendor's kernels from a cold disk is an import by another name.
                 before, page_ins = page_ins, self._page_ins()
@@ -151,13 +165,21 @@ class Worker:
             self._note_progress(message)
             restarts_clock = isinstance(message, Partial) or (isinstance(message, Step) and message.restarts_clock)
             spent = 0.0 if restarts_clock else spent + waited
-        raise WorkerHung(self, f"no answer within {limit:g} s", self._stacks_now())
+        was_stopped = process_fields(self.pid)[:1] in ([b"T"], [b"t"])
+        was_busy = cpu_seconds(self.pid) - (cpu_at_half_time or 0) > _BUSY_SHARE_OF_A_CORE * limit / 2
+        reads_a_file = waits_for_a_file(self.pid)
+        hung = WorkerHung(self, f"no answer within {limit:g} s", self._stacks_now())
+        if reads_a_file or "<frozen importlib" in hung.traceback:
+            hung.waits = "other"
+        hung.limit, hung.was_busy, hung.was_stopped = limit, was_busy, was_stopped
+        raise hung
 
     def _note_progress(self, message: Step | Partial | Pulse) -> None:
         if isinstance(message, Pulse):
             self.collectives_started = message.collectives_started
         elif isinstance(message, Step):
-            self.step = message.name
+            _log.debug("PID %d: %s", self.pid, message.name or "goes on")
+            self.step, self.waits = message.name, message.waits
             self.steps_taken += 1
         elif self.on_partial:
             self.on_partial(message.value)
@@ -179,7 +201,9 @@ class Worker:
         if status is None:
             self.kill()
         self.alive = False
-        return WorkerDied(self, _ending(status), read_tail(self.log_stem.with_suffix(".stack")))
+        died = WorkerDied(self, _ending(status), read_tail(self.log_stem.with_suffix(".stack")))
+        died.status = status
+        return died
 
 
 def _ending(status: int | None) -> str:

@@ -1,8 +1,11 @@
 """The summary of one record: a grid of checks by device, the findings with their fixes, and the verdict line."""
 
+import os
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
+from pytest_accelsmoke.metrics import judged_rates, metric_of
 from pytest_accelsmoke.results import CheckResult, Device, Finding, Record
 from pytest_accelsmoke.text import one_line
 from pytest_accelsmoke.verdict import device_label
@@ -11,14 +14,7 @@ _MOST_COLUMNS, _MOST_FINDINGS, _MOST_OMISSIONS = 16, 10, 6
 _MOST_NAMES = 4
 _VERDICT_COLOURS = {"ready": "green", "degraded": "yellow", "inconclusive": "yellow", "not_ready": "red"}
 _SEVERITY_COLOURS = {"fail": "red", "warn": "yellow", "note": "cyan"}
-# The rate that stands for a check in the grid.
-_SHOWN_RATES = {
-    "tflops": "TFLOP/s",
-    "memory_gbps": "GB/s",
-    "to_device_gbps": "GB/s",
-    "fastest_gbps": "GB/s",
-    "bus_gbps": "GB/s",
-}
+_ANSI_CODES = {"bold": 1, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
 
 
 class Painter(Protocol):
@@ -27,11 +23,38 @@ class Painter(Protocol):
     def markup(self, text: str, **markup: bool) -> str: ...
 
 
-def summary_lines(record: Record, painter: Painter, with_grid: bool = True, everything: bool = False) -> Iterator[str]:
+class TerminalPainter:
+    """The same, for a command that does not load pytest."""
+
+    def markup(self, text: str, **markup: bool) -> str:
+        is_plain = not sys.stdout.isatty() or os.environ.get("TERM") == "dumb"
+        if os.environ.get("NO_COLOR") or (is_plain and not os.environ.get("FORCE_COLOR")):
+            return text
+        return "".join(f"\x1b[{_ANSI_CODES[name]}m" for name in markup) + f"{text}\x1b[0m"
+
+
+class ProgressLine:
+    """Shows text after a terminal's cursor and moves back, so that others write on as if it were not there."""
+
+    def __init__(self) -> None:
+        self._shown = ""
+
+    def show(self, text: str) -> None:
+        if text != self._shown and sys.stdout.isatty():
+            self._shown = text
+            # Save the cursor, erase, write with wrapping off, and restore.
+            sys.stdout.write(f"\x1b7\x1b[K\x1b[?7l {text}\x1b[?7h\x1b8")
+            sys.stdout.flush()
+
+
+def summary_lines(
+    record: Record, painter: Painter, with_grid: bool = True, everything: bool = False, group_line: str | None = None
+) -> Iterator[str]:
     if with_grid:
         yield from _grid(record, painter)
     yield from _omissions(record, everything)
     yield from _findings(record, painter, everything)
+    yield from filter(None, [group_line])
     yield painter.markup(record.summary, bold=True, **{_VERDICT_COLOURS[record.verdict]: True})
 
 
@@ -67,7 +90,7 @@ def _device_rows(record: Record, rows: dict[str, dict[str | None, CheckResult]],
 
 
 def _row_label(name: str, checks: Iterable[CheckResult]) -> str:
-    unit = next((unit for check in checks for metric, unit in _SHOWN_RATES.items() if metric in check.metrics), None)
+    unit = next((metric_of(metric).unit for check in checks for metric in judged_rates(check.metrics)), None)
     return f"{one_line(name, 50)}, {unit}" if unit else one_line(name, 50)
 
 
@@ -76,7 +99,7 @@ def _cell(check: CheckResult | None, width: int, painter: Painter) -> str:
         return "-".rjust(width)
     if check.outcome == "failed":
         return painter.markup("FAIL".rjust(width), red=True, bold=True)
-    rate = next((check.metrics[metric] for metric in _SHOWN_RATES if metric in check.metrics), None)
+    rate = next(iter(judged_rates(check.metrics).values()), None)
     text = "ok" if rate is None else f"{rate:.0f}" if rate >= 100 else f"{rate:.1f}" if rate >= 1 else f"{rate:.3f}"
     return painter.markup(text.rjust(width), green=True)
 
@@ -96,19 +119,26 @@ def _omissions(record: Record, everything: bool) -> Iterator[str]:
 
 
 def _findings(record: Record, painter: Painter, everything: bool) -> Iterator[str]:
-    alike: dict[tuple[str, str, str], list[Finding]] = {}
+    alike: dict[tuple[str, ...], list[Finding]] = {}
     for finding in record.findings:
         # Findings of the node that share a code are different facts; those of devices are one fault, shared.
-        key = finding.code, finding.severity, finding.headline if finding.device else finding.message
+        key = finding.code, finding.severity, finding.blame, finding.headline if finding.device else finding.message
         alike.setdefault(key, []).append(finding)
     shown = list(alike.values())[: None if everything else _MOST_FINDINGS]
     for findings in shown:
         first = findings[0]
         where = _where({finding.device for finding in findings}, record.devices, everything)
         label = painter.markup(first.severity.upper(), bold=True, **{_SEVERITY_COLOURS[first.severity]: True})
-        yield f"{label} {where}{one_line(first.message, 700)} [{first.code}, blame {first.blame}]"
+        # A figure or a command that is one device's must not pass for that of all.
+        message, fix = first.message, f"fix: {first.fix}"
+        if any(other.message != first.message for other in findings):
+            message = f"{first.headline}: each differently; on {first.device}, {first.message.partition(': ')[2]}"
+        if any(other.fix != first.fix for other in findings):
+            fix = f"fix for {first.device}: {first.fix}"
+        evidence = f", evidence {first.evidence}" if first.evidence else ""
+        yield f"{label} {where}{one_line(message, 700)} [{first.code}, blame {first.blame}{evidence}]"
         if first.fix:
-            yield f"     fix: {one_line(first.fix)}"
+            yield f"     {one_line(fix)}"
     if len(shown) < len(alike):
         yield f"and {len(alike) - len(shown)} more findings; -v and --accel-json list them"
 

@@ -1,4 +1,4 @@
-"""The entry points of a device's worker. The pytest process names them, so they import their torch side late."""
+"""The entry points of a device's worker. The engine names them, so they import their torch side late."""
 
 import os
 import socket
@@ -15,7 +15,7 @@ def discover(backend: Backend, wanted: tuple[int, ...] | None) -> Inventory:
 
     import torch
 
-    server.step("listing the devices")
+    server.step("listing the devices", "start")
     inventory = backend.discover(wanted)
     inventory.stack = {"torch": str(torch.__version__), "python": platform.python_version(), **inventory.stack}
     return inventory

@@ -2,16 +2,16 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from pytest_accelsmoke.analysis.observations import Result, Waits
 from pytest_accelsmoke.backends.base import Backend
 from pytest_accelsmoke.checks.spec import NotApplicable, RanOnHost
-from pytest_accelsmoke.checks.suite import Job, Result, suite
+from pytest_accelsmoke.checks.suite import Job, suite
 from pytest_accelsmoke.checks.target import Rank, Target
 from pytest_accelsmoke.process import server
 from pytest_accelsmoke.process.channel import Pulse
@@ -28,20 +28,18 @@ suite()  # Imported here, before the fork, once for all workers.
 
 
 def run_on_device(job: Job, assignment: Assignment) -> Result:
-    server.step("opening the device")
-    device = _target(assignment, assignment.backend.activate(assignment.index))
-    server.step("")
-    arguments = (device, job.variant) if job.check.dtypes else (device,)
-    return _run(lambda: job.function(*arguments), device, assignment)
+    server.step("opening the device", "start")
+    device = _target(assignment, assignment.backend.activate(assignment.index), job.check.waits or "device")
+    return _run(job, device, device, assignment)
 
 
 def run_as_rank(job: Job, assignment: Assignment, membership: Membership) -> Result:
     with as_rank(assignment, membership) as torch_device:
         if membership.rendezvous.address and dist.get_world_size() != membership.rendezvous.world_size:
             return Result.skipped("this runtime's group does not span the nodes that were started")
-        device = _target(assignment, torch_device)
+        device = _target(assignment, torch_device, job.check.waits or "peers")
         rank = Rank(device, dist.get_rank(), dist.get_world_size(), membership.leads_node, Path(membership.folder))
-        return _run(lambda: job.function(rank), device, assignment)
+        return _run(job, rank, device, assignment)
 
 
 @contextlib.contextmanager
@@ -64,7 +62,7 @@ def leave_group(backend: Backend) -> None:
         backend.leave_group()
 
 
-def _target(assignment: Assignment, device: torch.device) -> Target:
+def _target(assignment: Assignment, device: torch.device, waits: Waits = "device") -> Target:
     # All workers compute their references at once, and a pool of threads in each would only fight over the cores.
     torch.set_num_threads(1)
     peers = [_target(peer, peer.backend.device(peer.index)) for peer in assignment.peers]
@@ -78,18 +76,20 @@ def _target(assignment: Assignment, device: torch.device) -> Target:
         assignment.judges_speed,
         assignment.burn_seconds,
         peers,
+        waits,
     )
 
 
-def _run(test: Callable[[], Any], device: Target, assignment: Assignment) -> Result:
+def _run(job: Job, subject: Target | Rank, device: Target, assignment: Assignment) -> Result:
+    device.step("")
     try:
         with device.backend.host_fallbacks() as on_host, drills.planted(assignment.faults, device):
-            test()
+            job.function(subject, *([job.variant] if job.check.dtypes else []))
     except NotApplicable as reason:
-        return Result("skipped", detail=str(reason), findings=device.seen.findings)
+        return Result("skipped", detail=str(reason), findings=device.seen.findings, not_checked=device.seen.not_checked)
     if on_host:
         raise RanOnHost(f"{', '.join(on_host)} ran on the host, expected {device.id}")
-    return Result("passed", metrics=device.seen.metrics, detail=device.seen.detail, findings=device.seen.findings)
+    return device.seen
 
 
 @contextlib.contextmanager

@@ -7,7 +7,6 @@ import os
 from pathlib import Path
 
 from pytest_accelsmoke.backends.base import Backend
-from pytest_accelsmoke.process.channel import IMPORTING
 from pytest_accelsmoke.process.server import step
 from pytest_accelsmoke.worker.bytecode import use_private_cache
 
@@ -17,7 +16,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def load_backend(backend: Backend, scratch: Path) -> None:
-    step(IMPORTING)
+    step("import", "import")
     use_private_cache()
     backend.load()
     # Vendor libraries write into the current folder.
@@ -25,7 +24,7 @@ def load_backend(backend: Backend, scratch: Path) -> None:
 
 
 def load_checks() -> None:
-    step(IMPORTING)
+    step("import", "import")
     for name in _LAZY_TORCH_MODULES:
         # Not every version has each. One that is there but broken fails again in the check that needs it.
         with contextlib.suppress(Exception):

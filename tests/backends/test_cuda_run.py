@@ -1,5 +1,7 @@
 """What only a GPU does, with NVML faked beside it."""
 
+import pytest
+
 from tests.backends.stand_ins import GPU, Node
 from tests.simulators.machine import gpu_address, gpu_uuid
 
@@ -8,7 +10,7 @@ EXCLUSIVE_PROCESS = 3
 
 def test_auto_finds_the_gpus_and_the_line_gives_the_physical_index(tmp_path):
     node = Node(tmp_path, "cuda", count=4)
-    run = node.check(accel="auto", CUDA_VISIBLE_DEVICES="3", SIMULATED_FAULT="nan:convolution@3")
+    run = node.check(accel="auto", CUDA_VISIBLE_DEVICES="3", SIMULATED_FAULT="nan:mm@3")
 
     assert (run.record["accel"], run.blamed()) == ("cuda", {("wrong-result", "cuda:0", "hardware")}), run
     (device,) = run.record["devices"]
@@ -70,9 +72,10 @@ def test_a_hung_nvml_call_still_ends_in_a_verdict(tmp_path):
     assert run.check("health", "cuda:0")["outcome"] == "failed"
 
 
-def test_a_wedged_driver_is_a_hang_even_under_a_schedulers_short_deadline(tmp_path):
+@pytest.mark.parametrize(("limit", "blame"), [("--accel-deadline=24", "unknown"), ("--accel-timeout=3", "system")])
+def test_a_wedged_driver_is_a_hang_and_drains_unless_its_limit_was_cut_short(tmp_path, limit, blame):
     node = Node(tmp_path, "cuda", count=1)
     node.machine.set_nvml(gpus=[GPU], hang=["nvmlInit"])
-    run = node.check("--accel-deadline=24", fault="torch.cuda.init = hang")
+    run = node.check(limit, fault="torch.cuda.init = hang")
 
-    assert (run.verdict, run.blamed()) == ("not_ready", {("hang", None, "system")}), run
+    assert (run.verdict, run.blamed()) == ("not_ready", {("hang", None, blame)}), run

@@ -25,7 +25,7 @@ def test_a_healthy_node_raises_no_alarm(tmp_path, kind, chip, half_precision):
     run = Node(tmp_path, kind).check("--accel-ignore=slow", level="standard", SIMULATED_CHIP=chip)
 
     assert (run.exit_code, run.verdict, run.findings()) == (0, "ready", []), run
-    assert not [line for line in run.record["not_checked"] if "health" in line]
+    assert any("health" in line for line in run.record["not_checked"]) == (kind == "tpu")
     for device in (f"{kind}:0", f"{kind}:1"):
         passed = run.ids("passed", device)
         assert passed >= QUICK | STANDARD, run

@@ -7,7 +7,7 @@ import pytest
 from pytest_accelsmoke.backends.base import Unusable
 from pytest_accelsmoke.backends.registry import backend_for
 from pytest_accelsmoke.backends.tpu import torchtpu
-from pytest_accelsmoke.host.installed import uses_torch_tpu
+from pytest_accelsmoke.backends.tpu.packages import uses_torch_tpu
 from tests.simulators.machine import Machine
 
 

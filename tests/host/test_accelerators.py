@@ -1,6 +1,7 @@
 import pytest
 
-from pytest_accelsmoke.backends.tpu.chips import present_kind, tpu_chips
+from pytest_accelsmoke.backends.registry import present_kind
+from pytest_accelsmoke.backends.tpu.chips import tpu_chips
 from tests.simulators.machine import Machine
 
 

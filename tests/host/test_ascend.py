@@ -3,11 +3,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_accelsmoke.backends.ascend.npu_smi import parse_chips, read_chips
-from pytest_accelsmoke.host.layers import inspect_layers
-from pytest_accelsmoke.host.monitors import open_monitor
 from pytest_accelsmoke.host.readings import Holder, Sample
 from pytest_accelsmoke.results import Device
 from tests.host.findings import brief, only
+from tests.host.looking import inspect_layers, open_monitor
 from tests.shared_data import shared_data
 from tests.simulators.machine import npu_smi_table
 

@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
-from pytest_accelsmoke.host.layers import inspect_layers
 from tests.host.findings import brief, only
+from tests.host.looking import inspect_layers
 from tests.simulators.machine import gpu_address, gpu_uuid
 
 NODES = [f"/dev/nvidia{index}" for index in range(4)]

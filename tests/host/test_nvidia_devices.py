@@ -1,8 +1,8 @@
 import pytest
 
-from pytest_accelsmoke.host.monitors import open_monitor
 from pytest_accelsmoke.host.readings import Holder
 from pytest_accelsmoke.results import Device
+from tests.host.looking import open_monitor
 from tests.simulators.machine import gpu_address, gpu_uuid
 
 MIXED = [{"name": "NVIDIA T4"}, {}, {}]

@@ -1,8 +1,8 @@
 import pytest
 
-from pytest_accelsmoke.host.monitors import open_monitor
 from pytest_accelsmoke.results import Device
 from tests.host.findings import brief, only
+from tests.host.looking import open_monitor
 from tests.simulators.machine import gpu_address, gpu_uuid
 
 GPU = Device("cuda:0", "NVIDIA H200", uuid=gpu_uuid(0).removeprefix("GPU-"))

@@ -13,10 +13,9 @@ import pytest
 
 from pytest_accelsmoke.backends import nvidia
 from pytest_accelsmoke.backends.nvidia import nvml, rules
-from pytest_accelsmoke.host.layers import inspect_layers
-from pytest_accelsmoke.host.monitors import open_monitor
 from pytest_accelsmoke.results import Device
 from tests.host.findings import brief
+from tests.host.looking import inspect_layers, open_monitor
 from tests.shared_data import shared_data
 
 GPU = Device("cuda:0", "NVIDIA H200")

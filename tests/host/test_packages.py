@@ -5,8 +5,10 @@ import sys
 
 import pytest
 
-from pytest_accelsmoke.host.packages import inspect_architecture, inspect_packages, installed_version
+from pytest_accelsmoke.backends.nvidia.builds import inspect_architecture
+from pytest_accelsmoke.host.installed import installed_version
 from tests.host.findings import brief, only
+from tests.host.looking import inspect_packages
 
 PIP = f"{shlex.quote(sys.executable)} -m pip"
 CU130 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
@@ -37,13 +39,13 @@ def add_torch_npu(site, torch, npu):
 def test_looking_at_the_host_imports_neither_torch_nor_pytest(tmp_path):
     script = """
 import pathlib, sys
-from pytest_accelsmoke.host import layers, monitors, packages, resources, variables
+from tests.host import looking
 for kind in "cpu", "cuda", "tpu", "xla", "npu", "other":
-    assert packages.inspect_packages(kind).stack["torch"]
-    variables.inspect_variables(kind, {})
-    resources.inspect_resources(kind, pathlib.Path.cwd())
-    layers.inspect_layers(kind, {}, None)
-    monitors.open_monitor(kind)
+    assert looking.inspect_packages(kind).stack["torch"]
+    looking.inspect_variables(kind, {})
+    looking.inspect_resources(kind, pathlib.Path.cwd())
+    looking.inspect_layers(kind, {}, None)
+    looking.open_monitor(kind)
 print({"torch", "pytest", "numpy"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from pytest_accelsmoke.host.resources import inspect_path, inspect_resources
+from pytest_accelsmoke.host.resources import inspect_path
 from tests.host.findings import brief, only
+from tests.host.looking import inspect_resources
 
 MIB, GIB = 2**20, 2**30
 DOWN = {"state": "1: DOWN", "physical": "2: Polling"}
@@ -117,9 +118,9 @@ def test_port_that_nccl_is_told_to_use_is_not_unused(machine, monkeypatch, look,
     ("sizes", "expected"),
     [
         ({}, []),
-        ({"free": 500 * MIB}, ["path-full warn system"]),
-        ({"free": 0}, ["path-full fail system"]),
-        ({"inodes": 0}, ["path-full fail system"]),
+        ({"free": 500 * MIB}, ["path-full warn environment"]),
+        ({"free": 0}, ["path-full fail environment"]),
+        ({"inodes": 0}, ["path-full fail environment"]),
         ({"free": 0, "flags": os.ST_RDONLY}, ["path-read-only note environment"]),
     ],
 )
@@ -143,7 +144,7 @@ def test_needed_folder_is_missing_or_a_file(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("number", "expected"), [(errno.ESTALE, "path-broken fail system"), (errno.EACCES, "path-denied fail environment")]
+    ("number", "expected"), [(errno.ESTALE, "path-broken fail unknown"), (errno.EACCES, "path-denied fail environment")]
 )
 def test_needed_folder_gives_an_error(tmp_path, monkeypatch, number, expected):
     def refuse(path):

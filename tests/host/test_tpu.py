@@ -2,11 +2,10 @@ import os
 
 import pytest
 
-from pytest_accelsmoke.host.layers import inspect_layers
-from pytest_accelsmoke.host.monitors import open_monitor
 from pytest_accelsmoke.host.readings import Holder
 from pytest_accelsmoke.results import Device
 from tests.host.findings import brief, only
+from tests.host.looking import inspect_layers, open_monitor
 
 NODES = [f"/dev/vfio/{group}" for group in range(10, 14)]
 LOCK = "/tmp/libtpu_lockfile"

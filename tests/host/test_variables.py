@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_accelsmoke.host.variables import arithmetic_overrides, inspect_variables
 from pytest_accelsmoke.host.visibility import select
 from tests.host.findings import brief, only
+from tests.host.looking import arithmetic_overrides, inspect_variables
 
 KINDS = ("cuda", "tpu", "xla", "npu", "cpu", "other")
 pytestmark = pytest.mark.usefixtures("site")

@@ -35,6 +35,7 @@ def test_is_ready_and_says_so_last(run):
     assert re.fullmatch(r"accelsmoke: READY  tn03  cpu 2/2 devices  [\d.]+ s", run.line)
     assert run.output.splitlines()[-1] == run.record["summary"] == run.line
     assert "\x1b" not in run.output
+    assert not re.search(r"session starts|collected|passed in|\.\.\.\. ", run.output), "no banner of pytest's"
 
 
 @pytest.mark.parametrize("device", ["cpu:0", "cpu:1"])
@@ -82,12 +83,12 @@ def test_baseline_of_a_much_faster_node_degrades(run, tmp_path):
 
     strict = run_check(tmp_path, *options, "--accel-strict")
     assert (strict.verdict, strict.exit_code) == ("degraded", 1)
-    assert strict.blamed() == {("slow", "cpu:0", "hardware"), ("slow", "cpu:1", "hardware")}
+    assert strict.blamed() == {("slow", "cpu:0", "unknown"), ("slow", "cpu:1", "unknown")}
     assert {finding["message"].split()[0] for finding in strict.findings()} == {"matmul-rate-fp32", "all-reduce-rate"}
 
     accepted = run_check(tmp_path, *options, "--accel-strict", "--accel-ignore=SLOW")
     assert (accepted.verdict, accepted.exit_code) == ("ready", 0)
-    assert ("slow", "cpu:0", "hardware") in accepted.blamed("note")
+    assert ("slow", "cpu:0", "unknown") in accepted.blamed("note")
 
 
 def test_one_device_forms_a_group_of_one(tmp_path):

@@ -51,11 +51,11 @@ def start_hanging(folder, *options, more=""):
     return process
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
 def test_signal_ends_the_run_with_a_verdict(tmp_path, number):
     process = start_hanging(tmp_path)
     # A scheduler signals every process of the job. None may be taken for a crashed device.
-    for pid in sorted(processes_of(tmp_path), reverse=True) if number == signal.SIGTERM else [process.pid]:
+    for pid in sorted(processes_of(tmp_path), reverse=True) if number != signal.SIGINT else [process.pid]:
         os.kill(pid, number)
     run = finish(process, tmp_path, timeout=30)
     assert (run.verdict, run.exit_code) == ("inconclusive", 2)
@@ -82,7 +82,7 @@ def test_deadline_ends_a_hanging_import(tmp_path):
 def test_worker_that_cannot_be_killed_is_reported(tmp_path):
     # No process can be made unkillable from here, so the signal is what is taken away.
     (tmp_path / "sitecustomize.py").write_text("import os\nos.kill = os.killpg = lambda pid, number: None")
-    run = run_check(tmp_path, *QUICK, "-k", "round-trip", python_path=[tmp_path])
+    run = run_check(tmp_path, *QUICK, "-k", "round-trip", "--accel-timeout=5", python_path=[tmp_path])
     (finding,) = [finding for finding in run.findings("note") if finding["code"] == "worker-left"]
     assert "PID " in finding["message"]
 
@@ -109,6 +109,6 @@ def test_hung_mount_is_a_finding_not_a_hung_run(tmp_path):
     run = run_check(tmp_path, *QUICK, *options, "-k", "round-trip or path or checkpoint", python_path=[tmp_path])
     assert run.verdict == "not_ready"
     assert "dead-mount does not answer" in run.line
-    assert {blame for _, _, blame in run.blamed()} >= {"system", "data"}
+    assert {blame for _, _, blame in run.blamed()} == {"unknown", "environment", "data"}
     assert run.check(f"path:{tmp_path / 'absent'}")["outcome"] == "failed"
     assert "round-trip" in run.ids("passed", "cpu:0")

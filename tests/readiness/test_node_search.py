@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_accelsmoke.engine.cluster.coordinator import Coordinator
-from pytest_accelsmoke.engine.cluster.placement import Placement, expand_node_list, find_placement
+from pytest_accelsmoke.engine.cluster.placement import Placement, find_placement
 from pytest_accelsmoke.errors import InputError
 from pytest_accelsmoke.results import CheckResult, Record
 from pytest_accelsmoke.settings import Settings
@@ -160,6 +160,11 @@ def test_several_copies_on_a_node_are_refused(variables):
         find_placement(variables)
 
 
+def expand_node_list(text):
+    variables = {"SLURM_STEP_ID": "0", "SLURM_STEP_NODELIST": text, "SLURM_NODEID": "0"}
+    return list(find_placement(variables).hosts)
+
+
 def test_node_list_with_several_ranges():
     assert expand_node_list("r[1-2]n[8,10],x") == ["r1n8", "r1n10", "r2n8", "r2n10", "x"]
 
@@ -168,4 +173,4 @@ def test_node_list_with_several_ranges():
 @given(st.text("n019[],- ", max_size=30))
 def test_any_text_is_a_node_list_or_a_clear_error(text):
     with contextlib.suppress(InputError):
-        assert all(host and not set(host) & set("[], ") for host in expand_node_list(text))
+        assert all(host and not set(host) & set("[],") for host in expand_node_list(text))

@@ -71,10 +71,10 @@ def test_zero_gradients_and_an_idle_optimizer(tmp_path):
     assert run.ids("failed", "cpu:1") == {"sgd-step"}
 
 
-def test_all_reduce_that_does_nothing_blames_no_one_device(tmp_path):
+def test_all_reduce_that_does_nothing_blames_no_one_device_and_drains_nothing(tmp_path):
     run = run_check(tmp_path, *QUICK, fault="dist.all_reduce = lambda tensor: None")
     assert run.verdict == "not_ready"
-    assert run.blamed() == {("wrong-result", None, "system")}
+    assert run.blamed() == {("wrong-result", None, "unknown")}
     assert "collectives" in run.ids("failed", "cpu:0") & run.ids("failed", "cpu:1")
 
 
@@ -133,10 +133,11 @@ def test_hang_segfault_abort_and_silent_exit_each_name_device_and_step(tmp_path)
     ],
 )
 def test_rank_that_fails_is_blamed_and_its_peers_go_on(tmp_path, action, code):
-    limit = 5 if code == "hang" else 200
+    limit = 3 if code == "hang" else 200
     options = ["--accel-devices=0-2", f"--accel-timeout={limit}", "-m", "group"]
     run = run_check(tmp_path, *QUICK, *options, fault=in_all_reduce_of_rank_one(action))
     assert [(finding["code"], finding["device"]) for finding in run.findings()] == [(code, "cpu:1")]
+    assert run.findings()[0]["evidence"] == "contrast"
     assert "ddp" in run.ids("passed", "cpu:0") & run.ids("passed", "cpu:2")
     assert run.record["seconds"] < 200, "nobody waited for a timeout"
 
@@ -192,7 +193,7 @@ def test_kill_by_the_jobs_own_memory_limit_drains_nothing(tmp_path):
 def test_group_that_cannot_be_left_degrades(tmp_path):
     fault = "dist.destroy_process_group = lambda: dist.get_rank() and segfault()"
     run = run_check(tmp_path, *QUICK, "-k", "collectives", fault=fault)
-    assert (run.verdict, run.blamed()) == ("degraded", {("group-teardown", "cpu:1", "system")})
+    assert (run.verdict, run.blamed()) == ("degraded", {("group-teardown", "cpu:1", "unknown")})
 
 
 def test_hang_between_devices_is_pinned_on_neither_and_waited_for_once(tmp_path):
@@ -240,6 +241,7 @@ def test_drill_is_found_on_its_device(tmp_path, fault, level, code, check):
     assert (run.exit_code, run.record["drill"]) == (1, True)
     assert run.line.startswith("accelsmoke: NOT READY  drill: cpu:1 ")
     assert [(finding["code"], finding["device"]) for finding in run.findings()] == [(code, "cpu:1")]
+    assert run.findings()[0]["evidence"] == {"crash": "contrast", "hang": "stuck"}.get(fault, "exact")
     assert check in run.ids("failed", "cpu:1")
 
 
@@ -257,7 +259,8 @@ def test_slow_drill_needs_a_baseline_on_cpu(tmp_path):
     """
     drill = ("--accel=cpu", "-k", "matmul-rate-fp32", "--accel-inject=slow@cpu:1")
     unjudged = run_check(tmp_path, *drill, fault=clock)
-    assert unjudged.line.startswith("accelsmoke: READY  drill: the planted fault was not found")
+    assert unjudged.line.startswith("accelsmoke: INCONCLUSIVE  drill: cpu:1 the planted fault was not found")
+    assert unjudged.exit_code == 5
 
     (tmp_path / "record.json").rename(tmp_path / "baseline.json")
     judged = run_check(tmp_path, *drill, "--accel-baseline=baseline.json", fault=clock)

@@ -123,6 +123,7 @@ def test_back_end_joins_by_entry_point(pytester):
         acme="""
         from dataclasses import replace
         from pytest_accelsmoke.backends.cpu import CpuBackend
+        from pytest_accelsmoke.results import Finding
 
         class AcmeBackend(CpuBackend):
             kind = "acme"
@@ -132,11 +133,15 @@ def test_back_end_joins_by_entry_point(pytester):
                 inventory = super().discover((0,))
                 inventory.devices = [replace(inventory.devices[0], id="acme:0", name="Acme One")]
                 inventory.traits = {"acme:0": inventory.traits["cpu:0"]}
+                assert not self.sole_owner and not self.effective_layout.forks_after_load
+                inventory.findings = [Finding("acme-warm", "warn", "hardware", "it is warm", "Cool it.", "inspect")]
                 return inventory
         """
     )
     metadata = pytester.mkdir("acme-1.0.dist-info")
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: acme\nVersion: 1.0\n")
     (metadata / "entry_points.txt").write_text("[accelsmoke.backends]\nacme = acme:AcmeBackend\n")
-    result = pytester.runpytest_subprocess("--accel=Acme", "--accel-level=quick")
+    result = pytester.runpytest_subprocess("--accel=Acme", "--accel-level=quick", "--accel-ignore=acme-warm")
+    result.stdout.fnmatch_lines(["not checked: device health: the acme back end has no readings"])
+    result.stdout.fnmatch_lines(["NOTE it is warm*acme-warm, blame hardware, evidence reported*"])
     result.stdout.fnmatch_lines(["accelsmoke: READY *acme 1/1 devices*"])

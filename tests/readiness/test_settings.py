@@ -9,7 +9,8 @@ from pytest_accelsmoke import __version__, plugin
 from pytest_accelsmoke.cli.main import main
 from pytest_accelsmoke.errors import InputError
 from pytest_accelsmoke.options import OPTIONS
-from pytest_accelsmoke.settings import MOST_DEVICES, Drill, Settings, parse_devices, read_settings
+from pytest_accelsmoke.plugin.settings import read_settings
+from pytest_accelsmoke.settings import MOST_DEVICES, Drill, Settings, parse_devices
 from tests.running import PROJECT, run_check
 
 
@@ -27,12 +28,12 @@ def test_defaults(read):
 def test_flags_in_any_letter_case(read, pytester):
     found = read(
         *("--accel=NPU", "--accel-level=Deep", "--accel-devices=3, 0 - 1", "--accel-dtypes=FP32,bfloat16"),
-        *("--accel-host=a/b", "--accel-json={host}.json", "--accel-ignore=A,b", "--accel-inject=NaN@NPU:1"),
+        *("--accel-host=a/b", "--accel-json={host}.json", "--accel-ignore=SLOW,xid-79", "--accel-inject=NaN@NPU:1"),
     )
     assert (found.kind, found.level, found.devices, found.dtypes) == ("npu", "deep", (0, 1, 3), ("fp32", "bf16"))
     assert (found.json, found.ignore, found.drills) == (
         pytester.path / "a_b.json",
-        {"a", "b"},
+        {"slow", "xid-79"},
         (Drill("nan", "npu:1"),),
     )
 
@@ -68,17 +69,20 @@ def test_settings_file_with_paths_relative_to_it_and_flags_that_win(read, pytest
 @pytest.mark.parametrize(
     ("argument", "message"),
     [
-        ("--accel=gpu", "--accel: unknown kind 'gpu'; choose from cuda, tpu, xla, npu, cpu, auto"),
-        ("--accel=", "choose from cuda"),
+        ("--accel=gpu", "--accel: unknown kind 'gpu'; choose from cpu, cuda, npu, .*tpu, xla, auto"),
+        ("--accel=", "choose from cpu"),
         ("--accel-level=fast", "choose from quick, standard, deep"),
         ("--accel-dtypes=int8", "choose from fp32, bf16, fp16, fp64"),
         ("--accel-devices=3-1", "as in 0,2-3"),
         ("--accel-devices=", "as in 0,2-3"),
         ("--accel-devices=0-99999", "from 0 to 127"),
         ("--accel-expect=0", "from 1 up"),
-        ("--accel-timeout=nan", "seconds above 0"),
-        ("--accel-deadline=-1", "seconds above 0"),
+        ("--accel-timeout=nan", "a time above zero"),
+        ("--accel-deadline=-1", "a time above zero"),
         ("--accel-ignore=wrong-result", "cannot be ignored"),
+        ("--accel-ignore=shm-smal", "no finding has the code 'shm-smal'; did you mean shm-small"),
+        ("--accel-escalate=slwo", "did you mean slow"),
+        ("--accel-escalate=interrupted", "cannot be escalated"),
         ("--accel-inject=fire@cpu:0", "choose from wrong-value, bit-flip"),
         ("--accel-inject=nan", "is not FAULT@DEVICE"),
         ("--accel-json=", "is not a path"),

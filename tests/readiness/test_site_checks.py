@@ -38,12 +38,13 @@ def test_site_tests_are_isolated_and_counted(tmp_path):
     run = run_check(tmp_path, *site(tmp_path, SITE_TESTS), "--accel-timeout=4", "-k", "round-trip or test_site.py")
     assert (run.verdict, run.exit_code) == ("not_ready", 1)
     assert run.blamed() == {
-        ("hang", None, "system"),
-        ("crash", None, "system"),
+        ("hang", None, "unknown"),
+        ("crash", None, "unknown"),
         ("site-check", None, "system"),
         ("site-check", "cpu:1", "unknown"),
     }
-    assert "test_hangs" in run.findings()[0]["message"]
+    assert run.findings()[0]["evidence"] == "site"
+    assert "test_hangs" in run.findings()[1]["message"]
     assert "fix: Mount it." in run.output
     assert run.check("site:test_site.py::test_passes")["metrics"] == {"scratch_gbps": 2.5}
     assert run.check("site:test_site.py::test_skips")["detail"] == "not here"
@@ -68,3 +69,22 @@ def test_folder_without_tests_is_a_wrong_option(tmp_path):
     run = run_check(tmp_path, *site(tmp_path, ""))
     assert run.exit_code == 4
     assert "holds no test" in run.output
+
+
+def test_mistyped_blame_is_an_error_and_a_check_may_only_warn(tmp_path):
+    tests = """
+def test_mistyped(record_property):
+    record_property("blame", "sytem")
+    assert False
+
+def test_warns(record_property):
+    record_property("blame", "System")
+    record_property("severity", "warn")
+    assert False
+"""
+    run = run_check(tmp_path, *site(tmp_path, tests), "-k", "round-trip or test_site.py")
+    assert (run.exit_code, run.blamed()) == (
+        3,
+        {("internal-error", None, "environment"), ("site-warning", None, "system")},
+    )
+    assert "did you mean system?" in run.output

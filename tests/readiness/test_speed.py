@@ -2,11 +2,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from pytest_accelsmoke.analysis.observations import Result
 from pytest_accelsmoke.analysis.rates import Subject, shortfalls
 from pytest_accelsmoke.backends.base import Inventory, Traits
-from pytest_accelsmoke.checks.suite import Job, Result, check_named
+from pytest_accelsmoke.checks.suite import Job, check_named
 from pytest_accelsmoke.engine import remeasure
-from pytest_accelsmoke.engine.ledger import Ledger
 from pytest_accelsmoke.engine.node import Node
 from pytest_accelsmoke.host.readings import DeviceFacts
 from pytest_accelsmoke.results import CheckResult, Device, Finding, Record
@@ -80,14 +80,24 @@ def test_slow_reading_is_taken_again_before_it_counts(monkeypatch, later_rates, 
     monkeypatch.setattr(remeasure, "time", SimpleNamespace(sleep=lambda seconds: None))
     devices = [Device("cuda:0", "H200"), Device("cuda:1", "H200")]
     node = Node(Settings(), None, Inventory(devices, {device.id: Traits(("bf16",)) for device in devices}), devices)
-    ledger = Ledger(Record("host", "cuda", "standard", ""), frozenset())
     jobs = [Job(check_named("matmul-rate"), device.id, "bf16") for device in devices]
-    for job, rate in zip(jobs, (786, 400), strict=True):
-        ledger.add(job, Result("passed", metrics={"tflops": rate}))
+    first = {job: Result("passed", metrics={"tflops": rate}) for job, rate in zip(jobs, (786, 400), strict=True)}
     readings = [again if again is WRONG else Result("passed", metrics={"tflops": again}) for again in later_rates]
 
-    remeasure.RateJudge(node, ledger, None, lambda device: is_shared).judge(jobs, lambda job: readings.pop(0))
+    judged = remeasure.judge_rates(first, node, None, lambda job: readings.pop(0), lambda job: is_shared)
 
     assert not readings
-    assert [finding.code for finding in ledger.findings()] == codes
-    assert ledger.results[jobs[1]].metrics == {"tflops": recorded}
+    assert [finding.code for result in judged.values() for finding in result.findings] == codes
+    assert judged[jobs[1]].metrics == {"tflops": recorded}
+
+
+@pytest.mark.parametrize(("rates", "evidence"), [([786, 400], ["contrast"]), ([400, 400], [None, None])])
+def test_only_a_faster_sibling_makes_slowness_the_hardwares(rates, evidence):
+    subjects = [Subject(Device(f"cuda:{n}", "H200"), {"tflops": rate}, H200) for n, rate in enumerate(rates)]
+    findings = [found.finding("rate") for found in shortfalls("rate", subjects, baseline(786))]
+    assert [(one.blame, one.evidence) for one in findings] == [("hardware" if e else "unknown", e) for e in evidence]
+
+
+@pytest.mark.parametrize("metric", ["scatter_gbps", "int8_tops", "tokens_per_second"])
+def test_rate_that_no_table_lists_is_judged(metric):
+    assert slow(metric, [100, 10, 100]) == [("cuda:1", "its siblings")]

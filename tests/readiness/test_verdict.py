@@ -63,3 +63,11 @@ def test_summary_is_capped_and_keeps_hostile_text_as_text():
     assert len(lines) < 30
     assert all(line.isprintable() for line in lines)
     assert [line for line in lines if line.startswith("accelsmoke: ")] == [decided.summary]
+
+
+def test_merged_finding_says_whose_figure_it_shows():
+    slow = [finding("slow", "warn", device=f"cuda:{n}", message=f"matmul is slow: {n + 1} TFLOP/s") for n in (0, 1)]
+    (line,) = [
+        line for line in summary_lines(concluded(record(*slow), Settings(), [], None)[0], Plain()) if "WARN" in line
+    ]
+    assert "cuda:1 matmul is slow: each differently; on cuda:0, 1 TFLOP/s" in line

@@ -30,6 +30,18 @@ def test_fixtures_and_marker_fall_back_to_the_cpu(pytester):
                 with pytest.raises(AssertionError, match="the result"):
                     accel.assert_close(wrong, right)
 
+        def test_lists_and_dicts(accel):
+            ones = torch.ones(3)
+            accel.assert_close({"a": [ones, (ones[:2], None)], "b": 1}, {"b": 1, "a": [ones, ([1.0, 1.0], None)]})
+            for wrong, message in [
+                ({"a": [ones, ones * 2]}, r"result\\['a'\\]\\[1\\] is wrong"),
+                ({"a": [ones]}, "has the length 1, expected 2"),
+                ({"b": [ones, ones]}, "has the keys"),
+                ([ones, ones], "has the keys None"),
+            ]:
+                with pytest.raises(AssertionError, match=message):
+                    accel.assert_close(wrong, {"a": [ones, ones]})
+
         @pytest.mark.accel("tpu", "NPU", min_devices=2)
         def test_elsewhere(accel_device):
             assert False
@@ -48,10 +60,10 @@ def test_fixtures_and_marker_fall_back_to_the_cpu(pytester):
         """
     )
     result = pytester.runpytest_subprocess("-v", "-rsE", "--strict-markers")
-    result.assert_outcomes(passed=4, skipped=2, errors=1)
+    result.assert_outcomes(passed=5, skipped=2, errors=1)
     result.stdout.fnmatch_lines(["*test_each[[]cpu:0[]] PASSED*", "*test_each[[]cpu:1[]] PASSED*"])
     result.stdout.fnmatch_lines(["*needs tpu or npu, and this run is on cpu", "*needs 3 devices, and there are 2"])
-    result.stdout.fnmatch_lines(["*unknown kind 'gpu'; choose from cuda*"])
+    result.stdout.fnmatch_lines(["*unknown kind 'gpu'; choose from cpu*"])
     result.stdout.no_fnmatch_line("accelsmoke:*")
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from pytest_accelsmoke.backends import missing
-from pytest_accelsmoke.backends.tpu.chips import amd_gpus
+from pytest_accelsmoke.backends.amd.bus import amd_gpus
 from pytest_accelsmoke.host import system
 from pytest_accelsmoke.host.survey import Survey
 from pytest_accelsmoke.results import Finding

@@ -5,12 +5,26 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pytest_accelsmoke.backends.base import Backend, Inventory, Traits, Unusable
-from pytest_accelsmoke.results import Device, Finding
+from pytest_accelsmoke.backends.ascend import layers, packages
+from pytest_accelsmoke.backends.base import SEPARATE, Backend, Inventory, Traits, Unusable
+from pytest_accelsmoke.host import system
+from pytest_accelsmoke.host.installed import TorchBuild
+from pytest_accelsmoke.host.readings import Monitor, Needs
+from pytest_accelsmoke.host.survey import Survey
+from pytest_accelsmoke.host.variables import (
+    ARITHMETIC,
+    INVALID,
+    SLOW,
+    WAITS,
+    Switch,
+    inspect_interfaces,
+    variable_finding,
+)
+from pytest_accelsmoke.results import Device, Finding, Inspection
 
 if TYPE_CHECKING:
     import torch
@@ -26,6 +40,7 @@ _HIDES_FALLBACKS = (
     "TORCH_CPP_LOG_LEVEL",
 )
 _PORT_RANGES = ("HCCL_HOST_SOCKET_PORT_RANGE", "HCCL_NPU_SOCKET_PORT_RANGE")
+_HCCL_CONNECT_SECONDS = range(120, 7201)
 _STANDARD_ERROR = Path("/proc/self/fd/2")
 
 
@@ -34,8 +49,38 @@ class NpuBackend(Backend):
     device_type = "npu"
     collective_library = "hccl"
     # A fork after `import torch_npu` is unproven on real chips, and torch_npu would not notice one that went wrong.
-    forks_after_load = False
+    layout = SEPARATE
     install_command = "pip install torch==2.9.0 torch_npu==2.9.0"
+    noun = "NPU"
+    switches = (
+        Switch("ASCEND_LAUNCH_BLOCKING", SLOW, WAITS),
+        Switch("INF_NAN_MODE_FORCE_DISABLE", ARITHMETIC, "makes overflows saturate, so no inf or NaN shows"),
+    )
+    support_commands = (("npu-smi", "info"),)
+
+    def count_on_bus(self) -> int | None:
+        count = len(layers.ascend_chips())
+        return count if count >= len(system.device_nodes("davinci")) else None
+
+    def inspect_layers(self, environ: Mapping[str, str], torch_count: int | None) -> Inspection:
+        return layers.inspect_layers(environ, torch_count)
+
+    def inspect_packages(self, torch: TorchBuild) -> Inspection:
+        return packages.inspect_stack("npu", torch, os.environ)
+
+    def torch_install_command(self) -> str:
+        return packages.install_command()
+
+    def inspect_variables(self, environ: Mapping[str, str]) -> Inspection:
+        return Survey().report(_judge_hccl_timeout(environ)).include(inspect_interfaces("HCCL_SOCKET_IFNAME", environ))
+
+    def needs(self) -> Needs:
+        return Needs(basics=True)
+
+    def open_monitor(self) -> Monitor:
+        from pytest_accelsmoke.backends.ascend.monitor import AscendMonitor
+
+        return AscendMonitor()
 
     def variables(self, scratch: Path, alone: bool) -> dict[str, str | None]:
         variables: dict[str, str | None] = {
@@ -91,6 +136,13 @@ class NpuBackend(Backend):
             yield operators
             if log:
                 operators += dict.fromkeys(_FALLBACK_WARNING.findall(log.read()))
+
+
+def _judge_hccl_timeout(environ: Mapping[str, str]) -> Finding | None:
+    seconds = environ.get("HCCL_CONNECT_TIMEOUT")
+    if not seconds or (re.fullmatch("[0-9]{1,9}", seconds) and int(seconds) in _HCCL_CONNECT_SECONDS):
+        return None
+    return variable_finding(INVALID, "HCCL_CONNECT_TIMEOUT", environ, "is outside HCCL's range of 120 to 7200 seconds")
 
 
 def _npu() -> Any:

@@ -2,19 +2,24 @@
 
 from collections.abc import Mapping
 
+from pytest_accelsmoke.analysis.blame import reported
 from pytest_accelsmoke.backends import missing
-from pytest_accelsmoke.backends.tpu.chips import ascend_chips
 from pytest_accelsmoke.host import pci, system
 from pytest_accelsmoke.host.survey import Survey
 from pytest_accelsmoke.host.visibility import Selection, select
 from pytest_accelsmoke.results import Finding
 
 _NOUN = "NPU"
+_HUAWEI = 0x19E5
 _MANAGER_NODE = "/dev/davinci_manager"
 _DOCKER_FIX = (
     "Start it with --device /dev/davinci0 (one for each chip) --device /dev/davinci_manager --device /dev/devmm_svm "
     "--device /dev/hisi_hdc -v /usr/local/Ascend/driver:/usr/local/Ascend/driver."
 )
+
+
+def ascend_chips() -> list[pci.Function]:
+    return [function for function in pci.functions(_HUAWEI) if function.base_class == pci.ACCELERATOR_CLASS]
 
 
 def selection(count: int, environ: Mapping[str, str]) -> Selection:
@@ -71,6 +76,6 @@ def _judge_manager() -> Finding | None:
     message = f"the NPU's control node is missing: {_MANAGER_NODE} is needed beside /dev/davinciN"
     if system.in_container():
         return Finding("driver-incomplete", "fail", "environment", message, _DOCKER_FIX, "configure")
-    return Finding(
+    return reported(
         "driver-incomplete", "fail", "system", message, "Reinstall the Ascend driver, then reboot.", "reboot"
     )

@@ -3,6 +3,7 @@
 import os
 import time
 
+from pytest_accelsmoke.analysis.blame import reported
 from pytest_accelsmoke.backends.ascend import layers
 from pytest_accelsmoke.backends.ascend.npu_smi import Chip, NpuSmiError, read_chips
 from pytest_accelsmoke.host.pci import normal_address
@@ -24,6 +25,10 @@ class AscendMonitor(Monitor):
         self._read_at: float | None = None
         self._checks_are_running = False
         self._health_at_start: dict[str, str] = {}
+
+    def devices(self) -> list[Device]:
+        count = len(layers.selection(len(layers.usable_nodes()), os.environ).chosen)
+        return [Device(f"npu:{index}", "Ascend NPU") for index in range(count)]
 
     def facts(self, device: Device) -> DeviceFacts:
         try:
@@ -102,7 +107,7 @@ def _judge_health(chip: Chip) -> Finding | None:
     if chip.number is not None:
         fix += f" -c {chip.number}"
     if severity := _SEVERITIES.get(chip.health.lower()):
-        return Finding("npu-health", severity, "hardware", message, fix, "inspect")
+        return reported("npu-health", severity, "hardware", message, fix, "inspect")
     return Finding("npu-health", "warn", "unknown", message, fix, "inspect")
 
 
@@ -120,4 +125,4 @@ def _judge_temperature(degrees: float) -> Finding | None:
     if degrees < _HOT_C:
         return None
     message = f"the NPU is hot: {degrees:.0f} C, expected under {_HOT_C} C"
-    return Finding("npu-hot", "warn", "hardware", message, CHECK_COOLING, "inspect")
+    return reported("npu-hot", "warn", "hardware", message, CHECK_COOLING, "inspect")

@@ -3,25 +3,48 @@
 from __future__ import annotations
 
 import os
-import platform
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pytest_accelsmoke.backends.base import Backend, Inventory, Traits
-from pytest_accelsmoke.results import Device
+from pytest_accelsmoke.backends.base import FORKED, SEPARATE, Backend, Inventory, Traits
+from pytest_accelsmoke.backends.registry import Presence
+from pytest_accelsmoke.host.variables import ARITHMETIC, Switch, inspect_interfaces
+from pytest_accelsmoke.results import Device, Inspection
 
 if TYPE_CHECKING:
     import torch
 
+KINDS = ("cpu",)
 _DEFAULT_DEVICES = (0, 1)
+
+
+def backend_for(kind: str) -> Backend:
+    return CpuBackend()
+
+
+def presence() -> Presence:
+    """The processor is no accelerator, so `auto` never picks it."""
+    return Presence.ABSENT
+
+
+def _is_reduced_mode(value: str) -> bool:
+    return value.upper() in ("BF16", "F16", "TF32", "ANY")
 
 
 class CpuBackend(Backend):
     kind = "cpu"
     device_type = "cpu"
     collective_library = "gloo"
-    forks_after_load = sys.platform == "linux"
+    layout = FORKED if sys.platform == "linux" else SEPARATE
+    switches = tuple(
+        Switch(f"{library}_DEFAULT_FPMATH_MODE", ARITHMETIC, "lets oneDNN round fp32 inputs", acts=_is_reduced_mode)
+        for library in ("ONEDNN", "DNNL")
+    )
+
+    def inspect_variables(self, environ: Mapping[str, str]) -> Inspection:
+        return inspect_interfaces("GLOO_SOCKET_IFNAME", environ)
 
     def variables(self, scratch: Path, alone: bool) -> dict[str, str | None]:
         return loopback_for_gloo() if alone else {}
@@ -57,4 +80,4 @@ def _processor_name() -> str:
         with Path("/proc/cpuinfo").open() as lines:
             return next(line for line in lines if line.startswith("model name")).partition(":")[2].strip()
     except (OSError, StopIteration):
-        return f"{platform.machine()} processor"
+        return f"{os.uname().machine} processor"

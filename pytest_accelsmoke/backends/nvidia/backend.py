@@ -1,26 +1,82 @@
-"""NVIDIA GPUs, and AMD GPUs through torch's ROCm builds, which answer to the same names."""
+"""NVIDIA GPUs, through torch.cuda."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pytest_accelsmoke.backends.base import Backend, Inventory, Traits
-from pytest_accelsmoke.results import Device, Finding
+from pytest_accelsmoke.backends.nvidia import builds, bus, layers
+from pytest_accelsmoke.backends.nvidia.nvml import NvmlError
+from pytest_accelsmoke.host import system
+from pytest_accelsmoke.host.installed import TorchBuild
+from pytest_accelsmoke.host.readings import Monitor, Needs, UnavailableMonitor
+from pytest_accelsmoke.host.variables import ARITHMETIC, INVALID, SLOW, WAITS, Switch, inspect_interfaces, is_on
+from pytest_accelsmoke.results import Device, Finding, Inspection
 
 if TYPE_CHECKING:
     import torch
 
 _AMPERE = 8
 _OLDEST_FOR_TRITON = 7
+_TF32 = "rounds the inputs of fp32 products to tf32"
+# Those that torch and NCCL read, and so ROCm's builds too.
+TORCH_SWITCHES = (
+    Switch("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", ARITHMETIC, _TF32),
+    Switch("PYTORCH_NO_CUDA_MEMORY_CACHING", SLOW, "asks the driver for every allocation"),
+    Switch("NCCL_P2P_DISABLE", SLOW, "sends traffic between GPUs through the host", "note"),
+    Switch("NCCL_IB_DISABLE", SLOW, "sends traffic between nodes over TCP", "note"),
+)
 
 
 class CudaBackend(Backend):
     kind = "cuda"
     device_type = "cuda"
     collective_library = "nccl"
+    noun = "GPU"
+    switches: tuple[Switch, ...] = (
+        *TORCH_SWITCHES,
+        Switch("NVIDIA_TF32_OVERRIDE", ARITHMETIC, _TF32),
+        Switch("NVIDIA_TF32_OVERRIDE", ARITHMETIC, "turns tf32 off, whatever the job asks", "note", "0".__eq__),
+        Switch("CUDA_LAUNCH_BLOCKING", SLOW, WAITS),
+        Switch("CUDA_FORCE_PTX_JIT", SLOW, "compiles every kernel anew, and fails on those without PTX"),
+    )
+    support_commands: tuple[tuple[str, ...], ...] = (("nvidia-smi", "-q"),)
+
+    def count_on_bus(self) -> int | None:
+        return None if bus.has_gpu_off_the_bus() or layers.has_mig() else len(bus.nvidia_gpus())
+
+    def inspect_layers(self, environ: Mapping[str, str], torch_count: int | None) -> Inspection:
+        return layers.inspect_layers(environ, torch_count)
+
+    def inspect_packages(self, torch: TorchBuild) -> Inspection:
+        return builds.inspect_build(torch, os.environ)
+
+    def torch_install_command(self) -> str:
+        return builds.install_command()
+
+    def inspect_variables(self, environ: Mapping[str, str]) -> Inspection:
+        found = inspect_interfaces("NCCL_SOCKET_IFNAME", environ)
+        if all(is_on(environ.get(f"CUDA_{verb}_PTX_JIT", "")) for verb in ("FORCE", "DISABLE")):
+            message = "CUDA_FORCE_PTX_JIT breaks the job: it forbids built kernels, and CUDA_DISABLE_PTX_JIT all others"
+            fix = "unset CUDA_FORCE_PTX_JIT CUDA_DISABLE_PTX_JIT"
+            found.findings.append(Finding(INVALID, "fail", "environment", message, fix, "configure"))
+        return found
+
+    def needs(self) -> Needs:
+        return Needs(basics=True, shared_memory=len(system.device_nodes("nvidia")) > 1, infiniband=True)
+
+    def open_monitor(self) -> Monitor:
+        from pytest_accelsmoke.backends.nvidia.monitor import NvidiaMonitor
+
+        try:
+            return NvidiaMonitor()
+        except NvmlError as error:
+            return UnavailableMonitor(str(error))
 
     def variables(self, scratch: Path, alone: bool) -> dict[str, str | None]:
         # An import that asks `torch.cuda.is_available()` would otherwise start CUDA, and spoil every fork.
@@ -110,11 +166,12 @@ def _matmul_allows_tf32() -> bool:
 def _check_architecture(inventory: Inventory, device: Device, capability: tuple[int, int], cuda: str) -> None:
     import torch
 
-    from pytest_accelsmoke.host.packages import inspect_architecture
-
-    if finding := inspect_architecture(torch.cuda.get_arch_list(), capability, cuda):
-        finding.device = device.id
-        inventory.findings.append(finding)
+    finding = builds.inspect_architecture(torch.cuda.get_arch_list(), capability, cuda)
+    if finding:
+        inventory.findings.append(replace(finding, device=device.id))
+    if finding or is_on(os.environ.get("CUDA_FORCE_PTX_JIT", "")):
+        # The driver compiles each kernel at its first use, which must not be taken for a hang.
+        inventory.traits[device.id] = replace(inventory.traits[device.id], compiles_first=True)
 
 
 def _note_libraries(inventory: Inventory) -> None:

@@ -4,8 +4,8 @@ import platform
 import re
 from collections.abc import Mapping
 
+from pytest_accelsmoke.backends.nvidia.bus import is_jetson
 from pytest_accelsmoke.backends.nvidia.nvml import Nvml, NvmlError
-from pytest_accelsmoke.backends.tpu.chips import amd_gpus, has_only_amd_gpus, is_jetson, nvidia_gpus
 from pytest_accelsmoke.host import system
 from pytest_accelsmoke.host.installed import (
     TorchBuild,
@@ -42,8 +42,6 @@ def install_command(current: str | None = None) -> str:
     """Installs a GPU build that this machine's driver can run, of the `current` version where there is one."""
     if is_jetson():
         return "Install NVIDIA's build of torch for this JetPack release."
-    if has_only_amd_gpus():
-        return pytorch_index_command("ROCm", "torch")
     is_arm = platform.machine() == "aarch64"
     numbers = release(current) if current and not is_prerelease(current) else ()
     driver = driver_version()
@@ -60,25 +58,20 @@ def install_command(current: str | None = None) -> str:
 
 
 def inspect_build(torch: TorchBuild, environ: Mapping[str, str]) -> Survey:
-    if torch.hip:
-        survey = Survey(stack={"rocm": torch.hip})
-        if nvidia_gpus() and not amd_gpus():
-            survey.report(_wrong_build(torch, "ROCm", "NVIDIA"))
-        return survey
-
     driver = driver_version()
     survey = Survey(stack={name: text for name, text in (("cuda", torch.cuda), ("driver", driver)) if text})
     if torch.cuda is None:
-        message = f"this torch is a CPU build: {torch.version} was compiled without CUDA"
-        fix = install_command(torch.version)
-        survey.report(Finding("torch-cpu-build", "fail", "environment", message, fix, "configure"))
-    elif has_only_amd_gpus():
-        survey.report(_wrong_build(torch, "CUDA", "AMD"))
+        survey.report(cpu_build(torch, install_command(torch.version)))
     elif driver is None or is_jetson():
         survey.not_checked.append("torch's CUDA against the driver: no version of a desktop or server driver found")
     else:
         survey.report(_judge_driver(torch.version, torch.cuda, driver, environ))
     return survey
+
+
+def cpu_build(torch: TorchBuild, fix: str) -> Finding:
+    message = f"this torch is a CPU build: {torch.version} was compiled without CUDA"
+    return Finding("torch-cpu-build", "fail", "environment", message, fix, "configure")
 
 
 def inspect_architecture(built_for: list[str], capability: tuple[int, int], cuda: str) -> Finding | None:
@@ -113,11 +106,6 @@ def _architecture_fix(capability: tuple[int, int], is_too_old: bool) -> str:
     build = torch_build()
     # A GPU that is too old only for this build needs the usual wheel; one that is too new needs the newest.
     return install_command(build.version if build and is_too_old else "newest")
-
-
-def _wrong_build(torch: TorchBuild, built_for: str, vendor: str) -> Finding:
-    message = f"this torch is a {built_for} build: {torch.version} cannot use this machine's {vendor} GPUs"
-    return Finding("torch-wrong-build", "fail", "environment", message, install_command(torch.version), "configure")
 
 
 def _judge_driver(torch: str, cuda: str, driver: str, environ: Mapping[str, str]) -> Finding | None:

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from pytest_accelsmoke.backends.nvidia.bus import nvidia_gpus
 from pytest_accelsmoke.backends.nvidia.nvml import Gpu
-from pytest_accelsmoke.backends.tpu.chips import nvidia_gpus
 from pytest_accelsmoke.host.pci import normal_address
 from pytest_accelsmoke.host.visibility import Selection, select
 from pytest_accelsmoke.results import Device

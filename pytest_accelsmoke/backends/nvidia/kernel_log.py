@@ -3,6 +3,7 @@
 import os
 import re
 
+from pytest_accelsmoke.analysis.blame import reported
 from pytest_accelsmoke.diagnosis.xids import Xid, parse_xid
 from pytest_accelsmoke.host import system
 from pytest_accelsmoke.host.pci import normal_address
@@ -35,11 +36,11 @@ class KernelLog:
             return Survey(not_checked=["Xids: the kernel log is empty, or its age is unknown"])
 
         now = max(int(uptime), records[-1][1])
-        reported = self._last_sequence.get(address, -1)
+        seen = self._last_sequence.get(address, -1)
         self._last_sequence[address] = records[-1][0]
         by_meaning: dict[tuple[int, str], list[tuple[Xid, float]]] = {}
         for sequence, seconds, text in records:
-            xid = _parse(text) if sequence > reported and now - seconds <= _RECENT_SECONDS else None
+            xid = _parse(text) if sequence > seen and now - seconds <= _RECENT_SECONDS else None
             if xid and normal_address(xid.pci) == address:
                 by_meaning.setdefault((xid.number, xid.rule.meaning), []).append((xid, now - seconds))
         return Survey([_judge(*repeats[-1], len(repeats), is_recovered) for repeats in by_meaning.values()])
@@ -77,8 +78,8 @@ def _judge(xid: Xid, age: float, count: int, is_recovered: bool) -> Finding:
     rule = xid.rule
     message = f"Xid {xid.number}, {rule.meaning}: logged {counted(count, 'time')}, last {age / 60:.0f} min ago"
     if rule.kind != "hardware":
-        return Finding(xid.code, "note", rule.blame, message, rule.fix, "none")
+        return Finding(xid.code, "note", "unknown", message, rule.fix, "none")
     if is_recovered and age > _FRESH_SECONDS:
         message += "; the driver now asks for no recovery"
-        return Finding(xid.code, "warn", rule.blame, message, rule.fix, "inspect")
-    return Finding(xid.code, "fail", rule.blame, message, rule.fix, rule.action)
+        return reported(xid.code, "warn", "hardware", message, rule.fix, "inspect")
+    return reported(xid.code, "fail", "hardware", message, rule.fix, rule.action)

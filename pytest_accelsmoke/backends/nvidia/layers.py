@@ -4,16 +4,17 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from pytest_accelsmoke.analysis.blame import reported
 from pytest_accelsmoke.backends import missing
 from pytest_accelsmoke.backends.nvidia import builds, nvml, rules
+from pytest_accelsmoke.backends.nvidia.bus import has_gpu_off_the_bus, nvidia_gpus
 from pytest_accelsmoke.backends.nvidia.identity import VISIBILITY_VARIABLE, selection
 from pytest_accelsmoke.backends.nvidia.nvml import Gpu, Nvml, NvmlError
-from pytest_accelsmoke.backends.tpu.chips import has_gpu_off_the_bus, nvidia_gpus
 from pytest_accelsmoke.host import pci, system
 from pytest_accelsmoke.host.installed import torch_build
 from pytest_accelsmoke.host.survey import Survey
 from pytest_accelsmoke.host.visibility import select
-from pytest_accelsmoke.results import Blame, Finding, Severity
+from pytest_accelsmoke.results import Finding, Severity
 
 _NOUN = "GPU"
 _DOCKER_FIX = "Start it with --gpus all (NVIDIA_DRIVER_CAPABILITIES=compute,utility), or request nvidia.com/gpu."
@@ -78,6 +79,13 @@ def inspect_layers(environ: Mapping[str, str], torch_count: int | None) -> Surve
     return survey.report(missing.torch_sees_fewer(_NOUN, offered, torch_count))
 
 
+def has_mig() -> bool:
+    try:
+        return any(gpu.has_mig for gpu in Nvml().gpus())
+    except NvmlError:
+        return False
+
+
 def _is_excluded(function: pci.Function) -> bool:
     information = f"/proc/driver/nvidia/gpus/{function.address}/information"
     return system.search(information, r"^(?:GPU Excluded|Blacklisted):\s*(\w+)") == "Yes"
@@ -124,29 +132,28 @@ def _judge_library(
         if kernel.is_container:
             fix = "Remove the driver's libraries from the image. If nvidia-smi fails on the host too, reboot it."
             return Finding("driver-mismatch", severity, "environment", message, fix, "configure")
-        return Finding("driver-mismatch", severity, "system", message, "sudo reboot", "reboot")
+        folder = system.library_folder("libnvidia-ml.so.1", environ)
+        if folder != system.library_folder("libnvidia-ml.so.1", {}):
+            fix = f"Take {folder} off LD_LIBRARY_PATH: it holds another driver's libnvidia-ml."
+            return Finding("driver-mismatch", severity, "environment", message, fix, "configure")
+        return reported("driver-mismatch", severity, "system", message, "sudo reboot", "reboot")
     if has_gpu_off_the_bus():
         return None
     if error.code == nvml.LIBRARY_NOT_FOUND:
         if system.library_folder("libcuda.so.1", environ):
             return None
         message = "the driver's libraries are missing: the GPU is there, and libcuda.so.1 is not on the library path"
-        blame: Blame = "environment" if kernel.is_container else "system"
-        fix = _DOCKER_FIX if kernel.is_container else "Install the user-space packages of the NVIDIA driver."
-        return Finding("driver-incomplete", "fail", blame, message, fix, "configure")
+        if kernel.is_container:
+            return Finding("driver-incomplete", "fail", "environment", message, _DOCKER_FIX, "configure")
+        fix = "Install the user-space packages of the NVIDIA driver."
+        return reported("driver-incomplete", "fail", "system", message, fix, "configure")
     if torch_count != 0 or error.code == nvml.NO_PERMISSION:
         return None
     message = f"the GPU driver does not answer: NVML says {error}"
     if kernel.is_container:
-        return Finding(
-            "driver-silent",
-            "fail",
-            "unknown",
-            message,
-            "Run nvidia-smi on the host; if it works, start the container again.",
-            "inspect",
-        )
-    return Finding("driver-silent", "fail", "system", message, "Read the kernel log (dmesg), then reboot.", "reboot")
+        fix = "Run nvidia-smi on the host; if it works, start the container again."
+        return Finding("driver-silent", "fail", "unknown", message, fix, "inspect")
+    return reported("driver-silent", "fail", "system", message, "Read the kernel log (dmesg), then reboot.", "reboot")
 
 
 def _judge_driver(kernel: _Kernel, gpus: list[Gpu], working: list[Gpu]) -> Finding | None:
@@ -192,5 +199,5 @@ def _judge_start(library: Nvml, gpus: list[Gpu], kernel: _Kernel) -> Finding | N
         message = "the driver's UVM node is missing: CUDA needs /dev/nvidia-uvm"
         if kernel.is_container:
             return Finding("driver-incomplete", "fail", "environment", message, _DOCKER_FIX, "configure")
-        return Finding("driver-incomplete", "fail", "system", message, "sudo nvidia-modprobe -c 0 -u", "configure")
+        return reported("driver-incomplete", "fail", "system", message, "sudo nvidia-modprobe -c 0 -u", "configure")
     return None

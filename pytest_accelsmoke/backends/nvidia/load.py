@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from pytest_accelsmoke.analysis.blame import reported
 from pytest_accelsmoke.host.readings import CHECK_COOLING, Sample
 from pytest_accelsmoke.results import Finding
 
@@ -43,9 +44,9 @@ def judge_slowdowns(samples: list[Sample]) -> list[Finding]:
         message = f"{reason} slowdown: the clocks were cut in {count} of {len(samples)} readings, expected none"
         fix = CHECK_COOLING if reason == "thermal" else "Check the node's power supplies and cables, then its cooling."
         if count >= max(_FEWEST_REPEATS, _SMALLEST_SHARE * len(samples)):
-            findings.append(Finding(code, "warn", "hardware", message, fix, "inspect"))
+            findings.append(reported(code, "warn", "hardware", message, fix, "inspect"))
         else:
-            findings.append(Finding(code, "note", "hardware", message, fix, "none"))
+            findings.append(reported(code, "note", "hardware", message, fix, "none"))
     return findings
 
 
@@ -55,7 +56,9 @@ def judge_clock(samples: list[Sample], highest_mhz: int | None) -> Finding | Non
     if not highest_mhz or len(clocks) < _FEWEST_REPEATS or max(clocks) >= _LOWEST_CLOCK_SHARE * highest_mhz:
         return None
     message = f"the clock is held low: at most {max(clocks):.0f} MHz under load, and the GPU can do {highest_mhz}"
-    return Finding("clock-low", "warn", "system", message, "Unlock it: nvidia-smi -rgc && nvidia-smi -rac", "configure")
+    return reported(
+        "clock-low", "warn", "system", message, "Unlock it: nvidia-smi -rgc && nvidia-smi -rac", "configure"
+    )
 
 
 def judge_link(samples: list[Sample], best: Link) -> Finding | None:
@@ -68,7 +71,7 @@ def judge_link(samples: list[Sample], best: Link) -> Finding | None:
         message = f"the PCIe link is slow: generation {max(generations)} under load, expected {best.generation}"
     else:
         return None
-    return Finding("pcie-link-degraded", "warn", "hardware", message, _RESEAT, "inspect")
+    return reported("pcie-link-degraded", "warn", "hardware", message, _RESEAT, "inspect")
 
 
 def judge_replays(rise: int, seconds: float, lanes: int) -> Finding | None:
@@ -76,11 +79,11 @@ def judge_replays(rise: int, seconds: float, lanes: int) -> Finding | None:
     if rise <= allowed:
         return None
     message = f"the PCIe link is noisy: {rise} replays during the run, expected at most {allowed}"
-    return Finding("pcie-replays", "warn", "hardware", message, _RESEAT, "inspect")
+    return reported("pcie-replays", "warn", "hardware", message, _RESEAT, "inspect")
 
 
 def judge_new_ecc_errors(rise: int, fix: str) -> Finding | None:
     if rise <= 0:
         return None
     message = f"new uncorrectable ECC errors: {rise} during the run, expected 0"
-    return Finding("ecc-uncorrected", "fail", "hardware", message, fix, "reset")
+    return reported("ecc-uncorrected", "fail", "hardware", message, fix, "reset")

@@ -37,6 +37,13 @@ class NvidiaMonitor(Monitor):
         self._log = KernelLog()
         self._starts: dict[str, _Start] = {}
 
+    def devices(self) -> list[Device]:
+        return [
+            Device(f"cuda:{gpu.index}", gpu.name or "GPU", pci=gpu.pci, uuid=gpu.uuid)
+            for gpu in self._gpus
+            if not gpu.error
+        ]
+
     def facts(self, device: Device) -> DeviceFacts:
         gpu = self._find(device)
         if gpu is None:

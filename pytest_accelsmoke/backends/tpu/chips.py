@@ -1,14 +1,11 @@
-"""Which accelerators the machine has, found without any vendor's library."""
+"""The TPU chips on the PCI bus, found without libtpu."""
 
 from dataclasses import dataclass
 from itertools import groupby
 
 from pytest_accelsmoke.host import pci, system
-from pytest_accelsmoke.host.installed import is_rocm
 
-_NVIDIA, _AMD, _GOOGLE, _HUAWEI = 0x10DE, 0x1002, 0x1AE0, 0x19E5
-# MI50 to MI250, which call themselves display controllers. Later ones have the accelerator class.
-_OLDER_INSTINCTS = {0x66A1, 0x738C, 0x738E, 0x7408, 0x740C, 0x740F, 0x7410}
+_GOOGLE = 0x1AE0
 
 # By PCI device id: the generation, GiB of HBM for each device, and devices on each chip.
 _TPU_MODELS = {
@@ -37,51 +34,6 @@ class TpuChip:
     @property
     def node(self) -> str | None:
         return self.nodes[0] if self.nodes else None
-
-
-def present_kind() -> str | None:
-    """The kind of accelerator that the machine has. One that has device nodes here comes before one that has none."""
-    chips = tpu_chips()
-    reachable = {
-        "tpu": any(chip.nodes for chip in chips),
-        "npu": bool(system.device_nodes("davinci")),
-        "cuda": bool(system.device_nodes("nvidia")) or has_gpu_off_the_bus(),
-    }
-    on_bus = {"tpu": bool(chips), "npu": bool(ascend_chips()), "cuda": bool(nvidia_gpus() or amd_gpus())}
-    return next((kind for layer in (reachable, on_bus) for kind, found in layer.items() if found), None)
-
-
-def nvidia_gpus() -> list[pci.Function]:
-    """Without the virtual functions into which a host of virtual machines splits them."""
-    displays = (function for function in pci.functions(_NVIDIA) if function.base_class == pci.DISPLAY_CLASS)
-    return [function for function in displays if not system.exists(f"{function.folder}/physfn")]
-
-
-def is_jetson() -> bool:
-    return any(map(system.exists, ("/etc/nv_tegra_release", "/dev/nvhost-gpu", "/dev/nvgpu")))
-
-
-def has_gpu_off_the_bus() -> bool:
-    """WSL and Jetson reach an NVIDIA GPU without the usual PCI function and device nodes."""
-    return is_jetson() or (system.exists("/dev/dxg") and system.exists("/usr/lib/wsl/lib/libcuda.so.1"))
-
-
-def amd_gpus() -> list[pci.Function]:
-    """Instinct cards; and Radeons if torch is a ROCm build, since most of those only drive a screen."""
-    return [
-        function
-        for function in pci.functions(_AMD)
-        if function.base_class == pci.ACCELERATOR_CLASS
-        or (function.base_class == pci.DISPLAY_CLASS and (function.model in _OLDER_INSTINCTS or is_rocm()))
-    ]
-
-
-def has_only_amd_gpus() -> bool:
-    return bool(amd_gpus()) and not (nvidia_gpus() or system.device_nodes("nvidia") or has_gpu_off_the_bus())
-
-
-def ascend_chips() -> list[pci.Function]:
-    return [function for function in pci.functions(_HUAWEI) if function.base_class == pci.ACCELERATOR_CLASS]
 
 
 def tpu_chips() -> list[TpuChip]:

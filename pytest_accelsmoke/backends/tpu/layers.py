@@ -25,11 +25,6 @@ class TpuMonitor(Monitor):
         return DeviceFacts(holders=system.holders_of(_nodes(chips, _selection(chips, os.environ))), exclusive=True)
 
 
-def serves_xla(environ: Mapping[str, str]) -> bool:
-    """Whether --accel=xla will run on TPU chips."""
-    return environ.get("PJRT_DEVICE", "TPU") == "TPU" and bool(tpu_chips())
-
-
 def inspect_layers(environ: Mapping[str, str], torch_count: int | None) -> Survey:
     chips = tpu_chips()
     usable = _usable(chips)

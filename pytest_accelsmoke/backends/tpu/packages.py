@@ -1,5 +1,6 @@
 """Whether torch, torch_xla (or TorchTPU) and libtpu fit each other."""
 
+import importlib.metadata
 from collections.abc import Mapping
 
 from pytest_accelsmoke.host.installed import (
@@ -10,7 +11,6 @@ from pytest_accelsmoke.host.installed import (
     package_folder,
     pip_command,
     release,
-    uses_torch_tpu,
 )
 from pytest_accelsmoke.host.survey import Survey
 from pytest_accelsmoke.results import Finding, Severity
@@ -18,6 +18,15 @@ from pytest_accelsmoke.results import Finding, Severity
 _OLDEST_XLA, _NEWEST_XLA = (2, 4), (2, 9)
 _LIBTPU_PINS = {"2.6.0": "0.0.7.1", "2.7.0": "0.0.11.1", "2.8.1": "0.0.17", "2.9.0": "0.0.21"}
 _TORCH_TPU_OLDEST_TORCH = (2, 11)
+
+
+def uses_torch_tpu() -> bool:
+    """Whether TorchTPU is installed, and so serves TPUs. Sophgo's package of the same name has no such entry point."""
+    try:
+        entries = importlib.metadata.distribution("torch-tpu").entry_points
+    except importlib.metadata.PackageNotFoundError:
+        return False
+    return any(entry.group == "torch.backends" and entry.module == "torch_tpu._loader" for entry in entries)
 
 
 def install_command(kind: str, torch_version: str = "") -> str:

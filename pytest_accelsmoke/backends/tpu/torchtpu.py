@@ -14,8 +14,8 @@ from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pytest_accelsmoke.backends.base import Backend, Inventory, Rendezvous, Traits, Unusable
-from pytest_accelsmoke.backends.missing import no_accelerator
+from pytest_accelsmoke.backends.base import SEPARATE_WITH_NEW_RANKS, Inventory, Rendezvous, Traits, Unusable
+from pytest_accelsmoke.backends.tpu.base import ALONE, TpuHostBackend
 from pytest_accelsmoke.backends.tpu.chips import tpu_chips
 from pytest_accelsmoke.backends.tpu.variables import one_host_variables
 from pytest_accelsmoke.results import Device, Finding
@@ -40,19 +40,13 @@ _OTHER_HOSTS = ("JOB_COMPLETION_INDEX", "TORCH_TPU_DEVICES_PER_HOST", *_SLICE_LA
 _UNUSED_MASTER_PORT = 29500
 
 
-class TorchTpuBackend(Backend):
+class TorchTpuBackend(TpuHostBackend):
     kind = "tpu"
     device_type = "tpu"
     collective_library = "tpu_dist"
     install_command = "pip install torch-tpu"
-    forks_after_load = False
-    groups_need_all_devices = True
-    ranks_need_new_workers = True
-
-    def preflight(self) -> None:
-        # Importing TorchTPU loads libtpu, which may ask the cloud's metadata server.
-        if not tpu_chips():
-            raise Unusable(no_accelerator("tpu", "TPU chip"))
+    remark_when_alone = ALONE
+    layout = SEPARATE_WITH_NEW_RANKS
 
     def variables(self, scratch: Path, alone: bool) -> dict[str, str | None]:
         removed = ("TORCH_DEVICE_BACKEND_AUTOLOAD", *(_OTHER_HOSTS if alone else ()))

@@ -7,22 +7,25 @@ import functools
 import os
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pytest_accelsmoke.backends.base import Backend, Inventory, Rendezvous, Traits, Unusable
+from pytest_accelsmoke.backends.base import SOLE_OWNER, Inventory, Rendezvous, Traits, Unusable
 from pytest_accelsmoke.backends.cpu import loopback_for_gloo
-from pytest_accelsmoke.backends.missing import no_accelerator
+from pytest_accelsmoke.backends.tpu.base import ALONE, TpuHostBackend
 from pytest_accelsmoke.backends.tpu.chips import tpu_chips
 from pytest_accelsmoke.backends.tpu.variables import one_host_variables
-from pytest_accelsmoke.results import Device, Finding
+from pytest_accelsmoke.host.survey import Survey
+from pytest_accelsmoke.host.variables import ARITHMETIC, INVALID, SLOW, Switch, variable_finding
+from pytest_accelsmoke.results import Device, Finding, Inspection
 
 if TYPE_CHECKING:
     import torch
 
 _CPU_TRAITS = Traits(("fp32", "bf16"), compiles_first=True, is_host=True, shares_host_memory=True, compiler="openxla")
 _TPU_TRAITS = Traits(("fp32", "bf16"), "bf16", "bf16", compiles_first=True, compiler="openxla")
+_PJRT_RUNTIMES = ("CPU", "TPU", "CUDA", "NEURON", "XPU")
 # This is `.item()`, which by its nature ends on the host.
 _READING_A_SCALAR = "aten::_local_scalar_dense"
 
@@ -32,22 +35,26 @@ _joining = threading.Lock()
 _ranks_are_threads = threading.Event()
 
 
-class XlaBackend(Backend):
+class XlaBackend(TpuHostBackend):
     kind = "xla"
     device_type = "xla"
     collective_library = "xla"
     install_command = "pip install 'torch==2.9.*' 'torch_xla==2.9.*'"
-    sole_owner = True
-    groups_need_all_devices = True
+    layout = SOLE_OWNER
+    switches = (
+        Switch("XLA_USE_BF16", ARITHMETIC, "stores fp32 tensors as bf16"),
+        Switch("XLA_DOWNCAST_BF16", ARITHMETIC, "stores fp32 tensors as bf16"),
+        Switch("XLA_USE_FP16", ARITHMETIC, "stores fp32 tensors as fp16 in older releases", "note"),
+        Switch("XLA_DOWNCAST_FP16", ARITHMETIC, "stores fp32 tensors as fp16 in older releases", "note"),
+        Switch("XLA_SYNC_WAIT", SLOW, "makes the host wait for every graph", "note"),
+    )
 
     def __init__(self) -> None:
         # Read now: importing torch_xla sets the variable when it falls back.
         self._cpu_was_asked_for = _chosen_runtime() == "CPU"
 
-    def preflight(self) -> None:
-        # Without a chip, libtpu goes looking for the cloud's metadata server.
-        if _chosen_runtime() == "TPU" and not tpu_chips():
-            raise Unusable(no_accelerator("tpu", "TPU chip"))
+    def inspect_variables(self, environ: Mapping[str, str]) -> Inspection:
+        return Survey().report(_judge_pjrt_device(self.kind, environ)).include(super().inspect_variables(environ))
 
     def variables(self, scratch: Path, alone: bool) -> dict[str, str | None]:
         # Under SPMD all devices hide behind `xla:0`, and none could be checked by itself.
@@ -180,17 +187,27 @@ class XlaBackend(Backend):
 
 class TpuBackend(XlaBackend):
     kind = "tpu"
+    remark_when_alone = ALONE
     install_command = "pip install 'torch==2.9.*' 'torch_xla[tpu]==2.9.*'"
-
-    def preflight(self) -> None:
-        if not tpu_chips():
-            raise Unusable(no_accelerator("tpu", "TPU chip"))
 
     def _refuse_fallback(self, runtime: str) -> None:
         if runtime != "TPU":
             message = f"torch_xla runs on the {runtime}, not the TPU: the job would do the same, without an error"
             fix = "Unset PJRT_DEVICE or set it to TPU, and install libtpu: pip install 'torch_xla[tpu]'"
             raise Unusable(Finding("cpu-fallback", "fail", "environment", message, fix, "configure"))
+
+
+def _judge_pjrt_device(kind: str, environ: Mapping[str, str]) -> Finding | None:
+    runtime = environ.get("PJRT_DEVICE")
+    if runtime is None:
+        return None
+    # With --accel=xla any plugin's name may be right, but not a known one in the wrong case.
+    wanted = "TPU" if kind == "tpu" else runtime.strip().upper()
+    if runtime == wanted or wanted not in _PJRT_RUNTIMES:
+        return None
+    finding = variable_finding(INVALID, "PJRT_DEVICE", environ, f"does not select the {wanted} runtime")
+    finding.fix = f"export PJRT_DEVICE={wanted}"
+    return finding
 
 
 def _chosen_runtime() -> str:

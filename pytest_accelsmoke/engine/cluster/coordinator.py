@@ -12,7 +12,7 @@ from pytest_accelsmoke.engine.cluster.placement import Placement
 from pytest_accelsmoke.results import Record
 from pytest_accelsmoke.settings import Settings
 
-_RATE_CHECK = "cross-node-rate"
+RATE_CHECK = "cross-node-rate"
 _MOST_ROUNDS = 16
 # Pairs that cross more switches are slower by design, so the bar is low.
 _SLOW_SHARE = 0.5
@@ -48,15 +48,15 @@ class Coordinator:
             members = []
         if any(self._reports[rank]["is_shared"] for rank in members):
             # That node would take a smaller size than the others, and hang them.
-            checks = [check for check in checks if check != _RATE_CHECK]
+            checks = [check for check in checks if check != RATE_CHECK]
         while members and (failure := self._try_whole(members, checks)):
             members = self._isolate(members, checks, failure, can_split)
         try:
             if self._whole_rate is not None:
                 self._judge_speed(members, can_split)
         except _TrialFailed as error:
-            self._failed_check = _RATE_CHECK
-            members = self._isolate(members, [_RATE_CHECK], str(error), can_split)
+            self._failed_check = RATE_CHECK
+            members = self._isolate(members, [RATE_CHECK], str(error), can_split)
         return self._judgement.ruling(len(members), self._failed_check, self._settings.strict)
 
     def _try_whole(self, members: list[int], checks: list[str]) -> str | None:
@@ -86,7 +86,7 @@ class Coordinator:
                 works |= {pair: not any(answers[rank]["failure"] for rank in pair) for pair in standing}
         found = pairs.conclude(members, works)
         if not found.involved and 0 < len(self._crashed) <= len(members) / 2:
-            found = replace(found, nodes=sorted(self._crashed))
+            found = replace(found, crashed=sorted(self._crashed))
         elif not found.involved:
             found = replace(found, undecided=members)
         self._judgement.announce(found, "fail", lambda rank: seen.get(rank, failure))
@@ -96,7 +96,7 @@ class Coordinator:
     def _judge_speed(self, members: list[int], can_split: bool) -> None:
         if not members or not self._reports[members[0]]["judges_speed"]:
             return
-        expected = baseline_rate(self._baseline, _RATE_CHECK, "bus_gbps", None) if self._baseline else None
+        expected = baseline_rate(self._baseline, RATE_CHECK, "bus_gbps", None) if self._baseline else None
         whole = self._whole_rate or 0.0
         if expected and whole < _SLOW_SHARE * expected:
             whole = max(whole, self._rates([members])[0])
@@ -123,7 +123,7 @@ class Coordinator:
         self._judgement.announce(found, "warn", seen)
 
     def _rates(self, groups: list[list[int]]) -> list[float]:
-        answers = self._trial(_RATE_CHECK, groups, next(self._generations))
+        answers = self._trial(RATE_CHECK, groups, next(self._generations))
         for answer in answers.values():
             if answer["failure"]:
                 raise _TrialFailed(answer["failure"])

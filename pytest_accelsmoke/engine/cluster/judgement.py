@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 
+from pytest_accelsmoke.analysis.blame import blame_node
 from pytest_accelsmoke.engine.cluster.messages import Report, Ruling
 from pytest_accelsmoke.engine.cluster.pairs import Conclusion
 from pytest_accelsmoke.engine.cluster.placement import Placement
@@ -61,11 +62,13 @@ class Judgement:
             (self._faults if severity == "fail" else self._doubts).append(headline)
             for rank in ranks:
                 message = f"{headline}: {seen(rank)}"
-                self._add(rank, Finding(f"{subject}-{suffix}", severity, blame, message, fix, "inspect"))
+                finding = Finding(f"{subject}-{suffix}", severity, blame, message, fix, "inspect")
+                is_proven = rank in found.nodes and rank not in self.misconfigured
+                self._add(rank, blame_node(finding, "system", "contrast") if is_proven else finding)
 
-        for rank in found.nodes:
+        for rank in (*found.nodes, *found.crashed):
             headline = f"{self._name(rank)} {verb} with other nodes"
-            blame: Blame = "environment" if rank in self.misconfigured else "system"
+            blame: Blame = "environment" if rank in self.misconfigured else "unknown"
             tell([rank], "node", blame, headline, self.misconfigured.get(rank, _FIX_THE_NETWORK))
         # Draining both ends would take out a healthy node, so these are nobody's fault yet.
         for link in found.links:

@@ -17,10 +17,12 @@ class Conclusion:
     links: list[Pair]
     # They fail, but nothing tells them apart from their partners.
     undecided: list[int]
+    # A worker of theirs died in the whole group, and no pair failed.
+    crashed: Sequence[int] = ()
 
     @property
     def involved(self) -> set[int]:
-        return {*self.nodes, *self.undecided, *(end for link in self.links for end in link)}
+        return {*self.nodes, *self.undecided, *self.crashed, *(end for link in self.links for end in link)}
 
 
 def next_pairs(nodes: Sequence[int], works: Mapping[Pair, bool], must_find: bool = True) -> list[Pair]:

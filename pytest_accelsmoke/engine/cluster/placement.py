@@ -5,12 +5,12 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from pytest_accelsmoke import nodeset
 from pytest_accelsmoke.errors import InputError
 
 PORT_VARIABLE = "ACCELSMOKE_PORT"
 # Below the ephemeral range, and below the 29400 and 29500 of torchrun and of most jobs.
 _PORTS = range(20000, 29000)
-_MOST_HOSTS = 100_000
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def find_placement(environ: Mapping[str, str]) -> Placement | None:
         return Placement(*place, (environ["MASTER_ADDR"], _own_port(environ)))
     # A batch script has SLURM_PROCID too, but no peers.
     if "SLURM_STEP_ID" in environ and "SLURM_STEP_NODELIST" in environ:
-        hosts = expand_node_list(environ["SLURM_STEP_NODELIST"])
+        hosts = _node_list(environ["SLURM_STEP_NODELIST"])
         if _number(environ, "SLURM_STEP_NUM_TASKS", _number(environ, "SLURM_NTASKS", len(hosts))) != len(hosts):
             raise InputError("--accel-group is started once for each node: give srun --ntasks-per-node=1")
         # The job's MASTER_ADDR may name the fast network, but its node is the one that must serve the store.
@@ -49,28 +49,15 @@ def find_placement(environ: Mapping[str, str]) -> Placement | None:
     return None
 
 
-def expand_node_list(text: str) -> list[str]:
-    """Slurm's `tn[01-03,07],login`, in Slurm's order, which gives the node ranks."""
-    if not re.fullmatch(r"(?:[^\[\]\s]|\[[0-9]{1,9}(?:[-,][0-9]{1,9})*\])+", text):
-        raise InputError(f"SLURM_STEP_NODELIST is not a list of nodes: {text!r}")
-    hosts: list[str] = []
-    for pattern in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", text):
-        names = [""]
-        for position, part in enumerate(re.split(r"[\[\]]", pattern)):
-            endings = _numbers(part) if position % 2 else [part]
-            if len(hosts) + len(names) * len(endings) > _MOST_HOSTS:
-                raise InputError(f"SLURM_STEP_NODELIST names more than {_MOST_HOSTS} nodes")
-            names = [name + ending for name in names for ending in endings]
-        hosts += names
+def _node_list(text: str) -> list[str]:
+    """Return the step's nodes in Slurm's order, which gives their ranks."""
+    try:
+        hosts = nodeset.expand(text)
+    except InputError as error:
+        raise InputError(f"SLURM_STEP_NODELIST: {error}") from None
     if not hosts:
         raise InputError(f"SLURM_STEP_NODELIST names no node: {text!r}")
     return hosts
-
-
-def _numbers(ranges: str) -> list[str]:
-    bounds = [(part.partition("-")[0], part.rpartition("-")[2]) for part in ranges.split(",")]
-    spans = [(range(int(first), int(last) + 1)[: _MOST_HOSTS + 1], len(first)) for first, last in bounds]
-    return [str(number).zfill(width) for span, width in spans for number in span]
 
 
 def _own_port(environ: Mapping[str, str]) -> int:

@@ -1,4 +1,4 @@
-"""The notice board of the nodes: torch's own TCPStore, held by a worker. Notices are JSON, never pickles."""
+"""Where the nodes meet: torch's own TCPStore, held by a worker. Messages are JSON, never pickles."""
 
 import itertools
 import json
@@ -18,29 +18,29 @@ _POLL_SECONDS, _BEAT_SECONDS = 0.02, 0.5
 _store: Any = None
 
 
-class Board:
+class Store:
     def __init__(self, loader: Loader, placement: Placement, limit: float) -> None:
         self._placement, self._limit = placement, limit
         self.prefix = ""
         self._last_beats: dict[int, tuple[Any, float]] = {}
         self._connecting = Task(self._connect, loader)
 
-    def post(self, key: str, notice: Any) -> None:
-        self._connecting.result().call(_post, key, json.dumps(notice), limit=self._limit)
+    def post(self, key: str, message: Any) -> None:
+        self._connecting.result().call(_post, key, json.dumps(message), limit=self._limit)
 
     def collect(self, topic: str, ranks: Iterable[int], patience: float | None = None) -> dict[int, Any]:
-        """Each node's notice on a topic. A node that has shown no sign of life for a whole limit is left out."""
+        """Each node's message on a topic. A node that has shown no sign of life for a whole limit is left out."""
         waiting = set(ranks)
-        notices: dict[int, Any] = {}
+        messages: dict[int, Any] = {}
         began = next_roll_call = time.monotonic()
         while waiting and (patience is None or time.monotonic() < began + patience):
-            notices |= self._read(topic, waiting)
-            waiting -= notices.keys()
+            messages |= self._read(topic, waiting)
+            waiting -= messages.keys()
             if waiting and time.monotonic() >= next_roll_call:
                 waiting -= self._silent(waiting)
                 next_roll_call = time.monotonic() + _BEAT_SECONDS
             time.sleep(_POLL_SECONDS if waiting else 0)
-        return notices
+        return messages
 
     def _read(self, topic: str, ranks: set[int]) -> dict[int, Any]:
         texts = self._connecting.result().call(_read, topic, ranks, limit=self._limit)

@@ -47,12 +47,19 @@ def test_installed_checks_run_in_an_empty_folder_and_in_the_clone(programs, clon
 
     empty = tmp_path / "empty"
     empty.mkdir()
-    assert "57 passed" in run(programs / "pytest", "--accel=cpu", cwd=empty)
-    assert "57 passed" in run(programs / "pytest", "--accel=cpu", cwd=clone)
+    assert "accelsmoke: READY" in run(programs / "pytest", "--accel=cpu", cwd=empty)
+    assert "accelsmoke: READY" in run(programs / "pytest", "--accel=cpu", cwd=clone)
     assert "accelsmoke: READY" in run(
         programs / "accelsmoke", "check", "--accel=cpu", "--accel-json=../r.json", cwd=empty
     )
+    program = "import pytest_accelsmoke as a; print(a.check(accel='cpu').verdict)"
+    assert run(programs / "python", "-c", program, cwd=empty) == "ready\n"
     assert not list(empty.iterdir())
+    if source == "wheel":
+        table = run(programs / "accelsmoke", "selftest", "--accel=cpu", "--runs=2", cwd=empty)
+        assert "accelsmoke selftest: PASSED" in table
+        assert "caught: hang, drains on stuck evidence" in table
+        assert [path.name for path in empty.iterdir()] == ["accelsmoke-selftest.json"]
 
     # These need the files that are not Python.
     (tmp_path / "job.log").write_text("RuntimeError: CUDA out of memory. Tried to allocate 2.00 GiB\n")

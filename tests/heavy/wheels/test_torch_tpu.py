@@ -9,7 +9,7 @@ import zipfile
 import pytest
 
 from pytest_accelsmoke.backends.tpu import torchtpu
-from pytest_accelsmoke.host.installed import uses_torch_tpu
+from pytest_accelsmoke.backends.tpu.packages import uses_torch_tpu
 from tests.heavy.wheels.environments import PROJECT, TORCH_TPU, run
 from tests.heavy.wheels.names import LIST_OFFERED, used_names
 

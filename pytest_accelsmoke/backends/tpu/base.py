@@ -1,0 +1,52 @@
+"""What both TPU runtimes share: the chips, and the host around them."""
+
+import os
+from collections.abc import Mapping
+
+from pytest_accelsmoke.backends.base import Backend, Unusable
+from pytest_accelsmoke.backends.missing import no_accelerator
+from pytest_accelsmoke.backends.tpu import layers, packages
+from pytest_accelsmoke.backends.tpu.chips import tpu_chips
+from pytest_accelsmoke.host import system
+from pytest_accelsmoke.host.installed import TorchBuild
+from pytest_accelsmoke.host.readings import Monitor, Needs
+from pytest_accelsmoke.host.variables import INVALID, variable_finding
+from pytest_accelsmoke.results import Inspection
+
+ALONE = "this host alone, not its slice"
+
+
+class TpuHostBackend(Backend):
+    noun = "TPU chip"
+
+    def preflight(self) -> None:
+        # Without a chip, libtpu goes looking for the cloud's metadata server.
+        if self._wants_chips(os.environ) and not tpu_chips():
+            raise Unusable(no_accelerator("tpu", "TPU chip"))
+
+    def count_on_bus(self) -> int | None:
+        return sum(chip.devices_per_chip for chip in tpu_chips()) if self._wants_chips(os.environ) else None
+
+    def inspect_layers(self, environ: Mapping[str, str], torch_count: int | None) -> Inspection | None:
+        return layers.inspect_layers(environ, torch_count) if self._wants_chips(environ) else None
+
+    def inspect_packages(self, torch: TorchBuild) -> Inspection:
+        return packages.inspect_stack(self.kind, torch, os.environ)
+
+    def torch_install_command(self) -> str:
+        return packages.install_command(self.kind)
+
+    def inspect_variables(self, environ: Mapping[str, str]) -> Inspection:
+        if self.kind == "tpu" and (library := environ.get("TPU_LIBRARY_PATH")) and not os.access(library, os.R_OK):
+            return Inspection([variable_finding(INVALID, "TPU_LIBRARY_PATH", environ, "names no readable file")])
+        return Inspection()
+
+    def needs(self) -> Needs:
+        return Needs(basics=True, locked_memory=self.kind == "tpu" and system.exists("/dev/vfio"))
+
+    def open_monitor(self) -> Monitor:
+        return layers.TpuMonitor() if self._wants_chips(os.environ) else Monitor()
+
+    def _wants_chips(self, environ: Mapping[str, str]) -> bool:
+        """Whether the run is on TPU chips. The kind `xla` may also be on another of its runtimes."""
+        return self.kind == "tpu" or environ.get("PJRT_DEVICE", "TPU" if tpu_chips() else "").upper() == "TPU"

@@ -1,0 +1,107 @@
+"""The workers that hold this node's devices open, and the running of one check in one of them."""
+
+import logging
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from pytest_accelsmoke.analysis.failures import busy
+from pytest_accelsmoke.analysis.observations import Result
+from pytest_accelsmoke.checks.suite import Job
+from pytest_accelsmoke.engine import observation
+from pytest_accelsmoke.engine.loader import Loader
+from pytest_accelsmoke.engine.node import Node
+from pytest_accelsmoke.process.worker import Worker, WorkerError
+from pytest_accelsmoke.results import Device
+from pytest_accelsmoke.worker import calls
+from pytest_accelsmoke.worker.assignment import Assignment
+
+_SECONDS_TO_RELEASE_A_DEVICE = 10.0
+_log = logging.getLogger(__name__)
+
+
+class WorkerPool:
+    def __init__(self, node: Node, loader: Loader, owner: Worker | None = None) -> None:
+        """`owner` is the worker that listed the devices, for a back end in which it now owns them all."""
+        self.node, self.loader = node, loader
+        self.layout = node.backend.effective_layout
+        # The devices that another process is using, and the check that each device is running now.
+        self.shared: set[str] = set()
+        self.running: dict[str, Job] = {}
+        self._workers = {"all": owner} if owner else {}
+
+    def assignment(self, device: Device, peers: Sequence[Device] = ()) -> Assignment:
+        settings, traits = self.node.settings, self.node.inventory.traits[device.id]
+        return Assignment(
+            self.node.backend,
+            device.id,
+            device.index,
+            traits,
+            dtypes=tuple(dtype for dtype in traits.dtypes if dtype in settings.dtypes),
+            is_shared=device.id in self.shared,
+            judges_speed=self.node.judges_speed(device),
+            burn_seconds=settings.duration,
+            faults=tuple(drill.fault for drill in settings.drills if drill.device == device.id),
+            peers=tuple(map(self.assignment, peers)),
+        )
+
+    def worker(self, device: Device) -> Worker:
+        """Return the device's worker, started if there is none or the last one has ended."""
+        if not self.has_worker(device):
+            self.release([device])
+            variables = self.node.backend.worker_variables(device.index, len(self.node.inventory.devices))
+            self._workers[self._owner(device)] = self.loader.worker_for_checks(variables)
+        return self._workers[self._owner(device)]
+
+    def has_worker(self, device: Device) -> bool:
+        worker = self._workers.get(self._owner(device))
+        return worker is not None and worker.alive
+
+    def step_of(self, device: Device) -> str:
+        worker = self._workers.get(self._owner(device))
+        return worker.step if worker else ""
+
+    def release(self, devices: Iterable[Device]) -> None:
+        """End these devices' workers, and wait until the devices are free."""
+        workers = [worker for device in devices if (worker := self._workers.pop(self._owner(device), None))]
+        for worker in workers:
+            worker.kill()
+        frees_at_once = all(traits.is_host for traits in self.node.inventory.traits.values())
+        for worker in workers:
+            worker.wait_until_gone(0 if frees_at_once else _SECONDS_TO_RELEASE_A_DEVICE)
+
+    def run(self, job: Job, device: Device, peers: Sequence[Device] = (), holder: Device | None = None) -> Result:
+        """Run a check on `device`, in the worker of `holder` if that is another device."""
+        worker, began, limit = None, time.monotonic(), self.node.limit * job.check.patience
+        try:
+            worker = self.worker(holder or device)
+            _log.debug("PID %d: %s on %s", worker.pid, job.id, device.id)
+            self.running[device.id], began = job, time.monotonic()
+            result: Result = worker.call(
+                calls.execute, "run_on_device", job, self.assignment(device, peers), limit=limit
+            )
+            return replace(result, seconds=time.monotonic() - began, limit=limit)
+        except WorkerError as error:
+            if worker is not None and observation.spoils_the_worker(error):
+                worker.kill()
+            return self.failed(job, error, time.monotonic() - began)
+        finally:
+            self.running.pop(device.id, None)
+
+    def failed(self, job: Job, error: WorkerError, seconds: float = 0.0) -> Result:
+        scratch, compiles = self.loader.tree.scratch, self.node.compiles_first
+        failure = observation.observe(
+            job.check.id, error, scratch, self.node.settings.cuts_limit_short(compiles), compiles
+        )
+        if job.device in self.shared:
+            failure = replace(failure, limit_near="the other process on the device")
+        result = observation.failed(failure, error, job.device, seconds)
+        if error.waits == "import":
+            return replace(result, findings=[observation.import_failure(self.node.backend, error, scratch)])
+        if job.device in self.shared and result.findings[0].code.endswith("-init-failed"):
+            # A library that cannot start beside another process has found no room.
+            return replace(result, findings=[busy(f"the device is busy: {result.findings[0].message}", job.device)])
+        return result
+
+    def _owner(self, device: Device) -> str:
+        return "all" if self.layout.sole_owner else device.id
