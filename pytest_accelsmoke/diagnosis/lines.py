@@ -98,10 +98,7 @@ class LineMatcher:
                 self._blocks_until_folding = _UNFOLDED_BLOCKS
             examples = dict(zip(shapes, lines, strict=True))
             self._learn(new, words_of(b"\n".join(map(examples.__getitem__, new))))
-        groups = defaultdict(list)
-        for shape, line in compress(zip(shapes, lines, strict=True), map(self._suspects.__contains__, shapes)):
-            groups[shape].append(line)
-        for shape, group in groups.items():
+        for shape, group in _by_shape(lines, shapes, self._suspects.keys() & distinct).items():
             yield from _match_group(group, self._suspects[shape])
 
     def _learn(self, shapes: set[bytes], text: bytes) -> None:
@@ -113,6 +110,19 @@ class LineMatcher:
             rule = _Rule(signature, cause_by_phrase.get(signature.phrase))
             for shape in signature.possible_shapes(text):
                 self._suspects.setdefault(shape, []).append(rule)
+
+
+def _by_shape(lines: list[bytes], shapes: list[bytes], wanted: set[bytes]) -> dict[bytes, list[bytes]]:
+    if len(wanted) == 1:
+        (only,) = wanted
+        count, first = shapes.count(only), shapes.index(only)
+        # A flood of one message needs no loop.
+        if shapes[first : first + count].count(only) == count:
+            return {only: lines[first : first + count]}
+    groups = defaultdict(list)
+    for shape, line in compress(zip(shapes, lines, strict=True), map(wanted.__contains__, shapes)):
+        groups[shape].append(line)
+    return groups
 
 
 @cache

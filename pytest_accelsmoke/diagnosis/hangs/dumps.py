@@ -1,5 +1,6 @@
 """Reads one rank's dump of the flight recorder, as a pickle or as JSON, and keeps only where that rank stands."""
 
+import gc
 import io
 import json
 import pickle
@@ -63,6 +64,9 @@ def looks_like_dump(start: bytes) -> bool:
 
 
 def read_dump(data: bytes, rank: int, name: str) -> Dump:
+    # A dump's many small containers would set the collector off again and again.
+    was_collecting = gc.isenabled()
+    gc.disable()
     try:
         return _summary(_unpickle(data) if data[:1] == b"\x80" else json.loads(data), Dump(rank, name))
     except InputError as error:
@@ -71,6 +75,9 @@ def read_dump(data: bytes, rank: int, name: str) -> Dump:
         raise InputError(f"{name} needs more memory than there is") from None
     except Exception as error:  # A damaged pickle raises almost anything.
         raise InputError(f"{name} is cut short, or is no flight-recorder dump ({type(error).__name__})") from None
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 class _InertUnpickler(pickle.Unpickler):
@@ -90,8 +97,11 @@ def _summary(content: dict[str, Any], dump: Dump) -> Dump:
     entries = content.get("entries") or []
     names: dict[str, str] = {}
     calls: dict[str, list[str]] = {}
+    compared: set[str] = set()
     for entry in reversed(entries):
         group = entry["process_group"][0] or "0"
+        if group in compared and entry.get("retired"):
+            continue
         standing = dump.groups.get(group)
         if standing is None:
             standing = dump.groups[_text(group)] = Standing()
@@ -106,7 +116,9 @@ def _summary(content: dict[str, Any], dump: Dump) -> Dump:
         standing.entered = max(standing.entered, number)
         if unfinished:
             standing.unfinished = number
-        if number == standing.entered - len(calls[group]) and len(calls[group]) < _COMPARED:
+        if len(calls[group]) == _COMPARED:
+            compared.add(group)
+        elif number == standing.entered - len(calls[group]):
             calls[group].append(_call(entry))
     for group, latest_first in calls.items():
         dump.groups[group].calls = _shared(tuple(reversed(latest_first)))

@@ -10,7 +10,9 @@ from pytest_accelsmoke.diagnosis.lines import LineMatcher, Match
 from pytest_accelsmoke.diagnosis.signatures import shape_of
 
 _TRACEBACK = b"Traceback"
-_MARKS = (_TRACEBACK, b"Error", b"Exception", b"ERROR", b"error:", b"FAILED", b"atal", b"FATAL", b"CRITICAL", b"panic:")
+_MARKS = (_TRACEBACK, b"Error", b"Exception")
+# A mere error line counts only near the end, since a job that printed much after it has survived it.
+_LAST_MARKS = (*_MARKS, b"ERROR", b"error:", b"FAILED", b"atal", b"FATAL", b"CRITICAL", b"panic:", b"not found")
 _TRIES_PER_MARK = 200
 _CONTEXT_BYTES = 4096
 _TRACEBACK_BYTES = 32 * 1024
@@ -72,17 +74,18 @@ class Skimmer:
             held.append(_Block(text, first_line, matches, self._matcher.familiar_shapes))
             first_line += text.count(b"\n")
             if len(held) > _LAST_BLOCKS:
-                yield from self._pick(held.popleft(), end_bytes=0)
+                yield from self._pick(held.popleft(), _MARKS, end_bytes=0)
         self._renew_contexts()
         while held:
             block = held.popleft()
-            yield from self._pick(block._replace(familiar=None), _END_BYTES - sum(len(later.text) for later in held))
+            end_bytes = _END_BYTES - sum(len(later.text) for later in held)
+            yield from self._pick(block._replace(familiar=None), _LAST_MARKS, end_bytes)
 
     def _renew_contexts(self) -> None:
         self._contexts.clear()
         self._contexts_left = _CONTEXTS_PER_LOG
 
-    def _pick(self, block: _Block, end_bytes: int) -> Iterator[PickedLine]:
+    def _pick(self, block: _Block, marks: tuple[bytes, ...], end_bytes: int) -> Iterator[PickedLine]:
         text = block.text
         spans = [(0, self._carried_bytes)] if self._carried_bytes > 0 else []
         if end_bytes > 0:
@@ -90,7 +93,7 @@ class Skimmer:
         for match in block.matches:
             spans += self._spans_of_match(text, match)
         if block.familiar is None or not block.familiar.isdisjoint(self._marked_shapes):
-            spans += self._spans_of_marks(text)
+            spans += self._spans_of_marks(text, marks)
         self._carried_bytes = max((end for _, end in spans), default=0) - len(text)
         if not spans:
             return
@@ -117,8 +120,8 @@ class Skimmer:
             position = start + len(line)
             yield (start - _CONTEXT_BYTES, position + _CONTEXT_BYTES) if context else (start, position)
 
-    def _spans_of_marks(self, text: bytes) -> Iterator[tuple[int, int]]:
-        for mark in _MARKS:
+    def _spans_of_marks(self, text: bytes, marks: tuple[bytes, ...]) -> Iterator[tuple[int, int]]:
+        for mark in marks:
             end = 0
             for _ in range(_TRIES_PER_MARK):
                 position = text.find(mark, end)
