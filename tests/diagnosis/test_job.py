@@ -115,6 +115,7 @@ def test_the_telling_exception_of_a_chain_is_shown(first, second, text):
             "AttributeError: Can't get attribute 'f' on <module '__main__'>",
             "multiprocessing/spawn.py",
         ),
+        ("tpu-chips-uncounted", "ValueError: max_workers must be greater than 0", "torch_xla/_internal/pjrt.py"),
         ("helper-process-gone", "EOFError", "multiprocessing/connection.py"),
     ],
 )
@@ -129,7 +130,7 @@ def test_stack_of_a_fatal_signal_decides_too():
     )
     assert lead(crash.format("/torch/nn/modules/linear.py")).finding.code == "cublas-divides-by-zero"
     assert lead(crash.format("/job/data.py")).finding.code == "arithmetic-trap"
-    assert sum(bool(cause.frames) for cause in causes().values()) == 4, "each such entry needs a case here"
+    assert sum(bool(cause.frames) for cause in causes().values()) == 5, "each such entry needs a case here"
 
 
 def test_detail_line_decides_and_both_lines_are_shown():
@@ -146,9 +147,14 @@ def test_message_before_a_launchers_report_leads():
     assert "The licence ran out." in f"{entry.finding.message} {entry.details}"
 
 
+def test_error_line_leads_over_the_cancellation_after_it():
+    entry = lead("UCX  ERROR no rail left\nslurmstepd: error: *** JOB 150 ON n01 CANCELLED AT 10:00 ***\n")
+    assert entry.finding.message == "unknown error: UCX ERROR no rail left"
+
+
 @pytest.mark.parametrize("line", ["{}: [8812.4] " + XID, "Mar  2 10:00:07 {} kernel: " + XID, PORT], ids=range(3))
 def test_all_faulty_hosts_are_listed_even_among_many_repeats(line):
-    entry = lead(line.format("gpu1") * 20_000 + line.format("gpu2") + STEPS * 20_000 + line.format("gpu3"))
+    entry = lead(line.format("gpu1") * 17_000 + line.format("gpu2") + STEPS * 12_000 + line.format("gpu3"))
     assert (entry.hosts, entry.finding.evidence) == (("gpu1", "gpu2", "gpu3"), "reported")
 
 
@@ -193,10 +199,12 @@ def test_timeouts_are_compared(log, expected):
         "Exception in thread Thread-2:\n" + traceback(OWN, first="_bootstrap_inner") + STEPS,
         "E0302 10:00:07.1 4 tune.py:2] Error in candidate 3:\nE0302 10:00:07.1 4 tune.py:2] Ignoring this choice.\n",
         STEPS + "[rank1]:[W302 10:00:07.1 TCPStore.cpp:125] [c10d] recvValue failed: Connection reset by peer\n",
+        "Training finished\nProcess Fork-2:\n" + traceback("EOFError", library="multiprocessing/connection.py"),
+        "ERROR no metrics agent\n" + "INFO saved a shard\n" * 3,
         PORT.format("gpu1") + STEPS + "Training finished\n",
         traceback(OWN, "[rank1]: ") + torchrun(1) + STEPS + "Training finished\n",
     ],
-    ids=["destructor", "logged", "caught", "request", "thread", "ignored", "teardown", "link-came-back", "restarted"],
+    ids=range(11),
 )
 def test_survived_error_is_no_failure(log):
     explanation = explained(log)

@@ -1,5 +1,6 @@
 """What the logs of a job say: the errors of each process, the progress between them, and the launcher's report."""
 
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -90,6 +91,9 @@ class Log:
     # The last line that says that the work succeeded, and the last that only says "done".
     success: int = 0
     end: int = 0
+    # The last few lines that were logged as information.
+    notices: deque[int] = field(default_factory=lambda: deque(maxlen=3))
+    last_line: int = 0
 
 
 @dataclass
@@ -100,6 +104,8 @@ class Job:
     ranks_by_process: dict[tuple[str | None, int], int] = field(default_factory=dict)
     # Whether an srun task is a launcher with ranks of its own.
     has_launcher: bool = False
+    # Known from its exit status, where a log can only suggest it.
+    has_failed: bool = False
     ranks: set[int] = field(default_factory=set)
     world_size: int = 0
     timeouts: dict[int, Timeout] = field(default_factory=dict)

@@ -134,13 +134,20 @@ def _without_idle_complaints(ranked: list[tuple[Tier, Event]]) -> list[tuple[Tie
     """Keep one unknown error line, and only if nothing says more: the start of the last such message."""
     complaints = [event for tier, event in ranked if tier == Tier.COMPLAINT]
     others = [pair for pair in ranked if pair[0] != Tier.COMPLAINT]
-    if not complaints or any(tier < Tier.COMPLAINT for tier, _ in others):
+    if not complaints or any(tier < Tier.COMPLAINT and not _only_ends_the_job(event) for tier, event in others):
         return others
     # What a script prints after the launcher's report says less than what came before it.
-    reports = {event.log: event.line for tier, event in reversed(others) if tier == Tier.WRAPPER}
-    complaints = [event for event in complaints if event.line < reports.get(event.log, 0)] or complaints
+    reports = {event.log: event.line for _, event in sorted(others, key=lambda pair: -pair[1].line)}
+    earlier = [event for event in complaints if event.line < reports.get(event.log, 0)]
+    if not earlier and any(tier < Tier.COMPLAINT for tier, _ in others):
+        return others
+    complaints = earlier or complaints
     complaints = [event for event in complaints if event.level != "info"] or complaints
     chosen = complaints.pop()
     while complaints and complaints[-1].log is chosen.log and chosen.line - complaints[-1].line <= _MESSAGE_LINES:
         chosen = replace(complaints.pop(), details=(chosen.text, *chosen.details)[:3])
     return [(Tier.COMPLAINT, chosen), *others]
+
+
+def _only_ends_the_job(event: Event) -> bool:
+    return event.cause is not None and event.cause.code in ("job-cancelled", "job-terminated")

@@ -17,11 +17,12 @@ _NO_FAILURE = re.compile(
 )
 _PROGRESS = re.compile(
     r"(?i:\b(?:global_)?(?:step|iter|iteration|epoch|batch)s?\b\W{1,4}\d|\b\w*loss\W{1,4}\d)|100%\||\" 200 OK"
+    r"|(?i:\b(?:accuracy|generation throughput)\W{1,4}(?!0\.0 )\d)"
 )
 _SUCCESS = re.compile(
     r"(?i:\b(?:training|fine-?tuning|evaluation|inference|generation)(?: is| has| was)? (?:done|complete|finished)"
     r"|(?:finished|done) training\b|(?:exits|completed|finished) successfully|successfully (?:completed|finished)"
-    r"|startup complete|'train_runtime'|Trainer\.fit. stopped|final validation|\bjob \S+ succeeded)"
+    r"|ready to roll|startup complete|'train_runtime'|Trainer\.fit. stopped|final validation|\bjob \S+ succeeded)"
 )
 _DONE = re.compile(r"(?i)\W*(?:all )?(?:done|finished|completed?|success)\W*$")
 _TROUBLE = re.compile(r"(?i)\berror\b(?!_)|fail|exception|abort|\bnan\b(?! iter)|\bnot\b|timeout|killed")

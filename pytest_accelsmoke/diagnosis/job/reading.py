@@ -64,6 +64,9 @@ class LogReader:
         text = picked.text.decode(errors="replace")
         line = parse_line(text)
         self._time = line.time or self._time
+        self._log.last_line = picked.number
+        if line.level == "info" and not line.body.startswith("NCCL"):
+            self._log.notices.append(picked.number)
         process = self._process(line.origin, picked.number)
         if process.traceback and process.traceback.margin:
             line.body = process.traceback.without_margin(line.body)

@@ -6,12 +6,16 @@ from pytest_accelsmoke.diagnosis.job.model import Event, Job, Log
 
 # Other ranks print on for a moment after one has failed.
 _DYING_LINES = 100
+_DYING_STEPS = 2
 
 
 def split_survived(job: Job) -> tuple[list[Event], list[Event]]:
     """Return the failures, and the errors that the job went on from."""
     survived = {event for log in job.logs for event in _survived_in(log)}
     failures = [event for event in job.events if event not in survived]
+    if job.has_failed and not any(map(_may_be_the_cause, failures)):
+        last = [event for event in job.events if _may_be_the_cause(event) and _is_near_the_end(event)][-1:]
+        survived, failures = survived - set(last), failures + last
     if all(event.role in ("symptom", "wrapper") and event.level == "warning" for event in failures):
         # Ranks warn of closed connections at the end of any job.
         return [], job.events
@@ -34,7 +38,7 @@ def _is_survived(event: Event, last_exit: int, last_error: Event | None) -> bool
     log = event.log
     if event.from_kernel and event.cause:
         return False
-    if event.dismissed:
+    if event.dismissed or _is_teardown(event):
         return True
     if event.form in ("uncaught", "exception") and event.level is None:
         return _outlived_exception(event, last_exit, last_error)
@@ -42,10 +46,23 @@ def _is_survived(event: Event, last_exit: int, last_error: Event | None) -> bool
     succeeded = log.success > max(event.line, last_exit)
     if event.role == "wrapper" and event.line <= last_exit:
         return succeeded and has_progress
-    in_teardown = 0 < log.success < event.line and not log.exits and not _has_progress_after(log, log.success)
-    if in_teardown and event.form == "message" and event.role in (None, "symptom", "wrapper"):
-        return True
+    if event.cause is None and event.form == "message" and not log.exits:
+        # An unknown error line has nothing for it but its place at the end.
+        went_on = len(log.notices) == log.notices.maxlen and log.notices[0] > event.line
+        if went_on or log.end > event.line or log.last_line > event.line + _DYING_LINES:
+            return True
     return has_progress or succeeded
+
+
+def _is_teardown(event: Event) -> bool:
+    """Whether a library complains of its peers' going, after the work has succeeded."""
+    log = event.log
+    if not 0 < log.success < event.line or log.exits or _has_progress_after(log, log.success):
+        return False
+    if event.cause:
+        is_crash = event.cause.code in ("process-aborted", "collective-timeout")
+        return event.role in ("symptom", "wrapper") and not is_crash
+    return event.form == "message" or (event.form == "caught" and event.frame is not None and event.frame.in_library)
 
 
 def _outlived_exception(event: Event, last_exit: int, last_error: Event | None) -> bool:
@@ -80,7 +97,11 @@ def _explains(event: Event, first_failures: dict[Log, int]) -> bool:
     if event.cause and event.cause.blames_node:
         return True
     distance = first_failures.get(event.log, 0) - event.line
-    return event.level not in ("info", "warning") and 0 < distance <= _DYING_LINES and _steps_after(event) <= 2
+    return 0 < distance <= _DYING_LINES and _is_near_the_end(event)
+
+
+def _is_near_the_end(event: Event) -> bool:
+    return not event.dismissed and event.level not in ("info", "warning") and _steps_after(event) <= _DYING_STEPS
 
 
 def _next_progress(event: Event) -> int | None:
