@@ -70,42 +70,43 @@ class Operation:
     stack: list[str] | None = None
 
 
-def encode(operation: Operation) -> str:
-    """One line of JSON. It is put together from cached pieces, as this is the hot path of recording."""
-    place = operation.place
-    extras = f',"scalars":"{operation.scalars}"' if operation.scalars else ""
-    if operation.random or operation.rounding or operation.stack:
-        rare = {"random": operation.random, "rounding": operation.rounding, "stack": operation.stack}
-        extras += "," + _members({name: value for name, value in rare.items() if value})
-    return (
-        f'{{"index":{place.number},"step":{place.step},'
-        f"{_encode_names(place.phase, place.op, operation.kind, place.site, place.device)},"
-        f'"inputs":[{",".join(map(_encode_operand, operation.inputs))}],'
-        f'"outputs":[{",".join(map(_encode_operand, operation.outputs))}]{extras}}}'
-    )
+# Writing is the hot path of recording, so a line is put together from pieces of JSON that the writer keeps.
+
+
+def encode_line(index: int, step: int, names: str, inputs: list[str], outputs: list[str], extras: str) -> str:
+    """Return an operation's line. The other `encode_` functions give its pieces."""
+    operands = f'"inputs":[{",".join(inputs)}],"outputs":[{",".join(outputs)}]'
+    return f'{{"index":{index},"step":{step},{names},{operands}{extras}}}'
+
+
+@lru_cache(maxsize=1 << 14)
+def encode_names(phase: str, op: str, kind: str, site: Site, device: str) -> str:
+    return _members({"phase": phase, "op": op, "kind": kind, **site._asdict(), "device": device})
+
+
+@lru_cache(maxsize=1 << 10)
+def encode_extras(scalars: str, random: bool, rounding: str | None, stack: tuple[str, ...] | None) -> str:
+    extras = {"scalars": scalars, "random": random, "rounding": rounding, "stack": stack}
+    members = _members({name: value for name, value in extras.items() if value})
+    return members and f",{members}"
+
+
+def encode_type(shape: tuple[int, ...], dtype: str) -> str:
+    """Return the start of a tensor's object. Its summary follows, and `encode_end` closes it."""
+    return f'{{"shape":[{",".join(map(str, shape))}],"dtype":"{dtype}"'
+
+
+def encode_summary(summary: tuple[float, float, float, float, int, int] | None) -> str:
+    return "" if summary is None else _SUMMARY_TEMPLATE % summary
+
+
+def encode_end(producer: int | None, file: str | None) -> str:
+    end = "}" if file is None else f',"file":"{file}"}}'
+    return end if producer is None else f',"producer":{producer}{end}'
 
 
 def _members(fields: dict[str, Any]) -> str:
     return json.dumps(fields, separators=(",", ":"), allow_nan=False)[1:-1]
-
-
-@lru_cache(maxsize=1 << 14)
-def _encode_names(phase: str, op: str, kind: str, site: Site, device: str) -> str:
-    return _members({"phase": phase, "op": op, "kind": kind, **site._asdict(), "device": device})
-
-
-@lru_cache(maxsize=1 << 11)  # A result is soon met again as an input.
-def _encode_values(shape: tuple[int, ...], dtype: str, summary: Summary | None) -> str:
-    text = f'"shape":[{",".join(map(str, shape))}],"dtype":"{dtype}"'
-    return text if summary is None else text + _SUMMARY_TEMPLATE % summary
-
-
-def _encode_operand(operand: Operand) -> str:
-    shape, dtype, summary, producer, file = operand
-    text = _encode_values(shape, dtype, summary)
-    if producer is not None:
-        text += f',"producer":{producer}'
-    return f'{{{text},"file":"{file}"}}' if file else f"{{{text}}}"
 
 
 def rank_folders(root: Path) -> dict[str, Path]:

@@ -4,9 +4,12 @@ import sys
 import textwrap
 from pathlib import Path
 
+import torch
+
 from pytest_accelsmoke.cli.main import main
 from pytest_accelsmoke.precision import Recorder
 from pytest_accelsmoke.precision.dump import RankReader
+from pytest_accelsmoke.precision.record.dispatch import current_sessions
 from tests.precision import resnet
 from tests.running import environment
 
@@ -34,6 +37,22 @@ def findings_of(work, **options):
     with Recorder(**options) as recorder:
         work()
     return recorder.failures
+
+
+def overflows_on_both_paths(work, overflow):
+    """The failures of `work`, which must be the same at the start of a run and once the fast path is in use."""
+
+    def after_a_warm_up():
+        torch.ones(2, 2) @ torch.ones(2, 2)
+        assert current_sessions()[0].fast_step == 0
+        work()
+
+    torch.manual_seed(0)
+    slow = findings_of(work, overflow=overflow)
+    torch.manual_seed(0)
+    fast = findings_of(after_a_warm_up, overflow=overflow)
+    assert [finding.message for finding in fast] == [finding.message for finding in slow]
+    return slow
 
 
 def write_script(folder, source, name="train.py"):

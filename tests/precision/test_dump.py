@@ -1,5 +1,7 @@
 import json
+import runpy
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,6 +21,15 @@ quick = settings(derandomize=True, deadline=None, max_examples=150, database=Non
 @pytest.fixture(scope="module")
 def sample(tmp_path_factory):
     return record(tmp_path_factory.mktemp("sample"), lambda: (torch.ones(2, 2) @ torch.ones(2, 2)).sum())
+
+
+def test_a_dump_of_the_first_release_opens_and_agrees_with_one_of_today(tmp_path):
+    data = Path(__file__).with_name("data")
+    record(tmp_path, lambda: runpy.run_path(data / "train.py"), tensors=True)
+    comparison = compare(data / "format1", tmp_path)
+    assert not comparison.differs
+    assert comparison.counts["pass"] == sum(bool(op.outputs[0].file) for op in operations(data / "format1")) > 9
+    assert all(row.distance.from_values for row in comparison.all_rows() if row.verdict == "pass")
 
 
 def text_of(sample):

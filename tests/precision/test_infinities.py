@@ -7,14 +7,14 @@ from torch import nn
 from torch.nn import functional
 
 from pytest_accelsmoke.precision import Recorder
-from tests.precision.support import findings_of, planted_line
+from tests.precision.support import overflows_on_both_paths, planted_line
 
 LAST = torch.arange(5) == 4
 ALL_LABELS, OPEN_LABELS = torch.arange(10) % 5, torch.arange(10) % 4
 
 
 def found(work):
-    return findings_of(work, overflow=5)
+    return overflows_on_both_paths(work, 5)
 
 
 def features(value=np.inf):

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -5,7 +6,7 @@ from torch import nn
 from pytest_accelsmoke.precision import Recorder
 from tests.precision.faults import WrongKernel
 from tests.precision.resnet import small_resnet, train
-from tests.precision.support import findings_of, planted_line
+from tests.precision.support import findings_of, overflows_on_both_paths, planted_line
 
 
 def overflows(work, overflow=True, **options):
@@ -77,7 +78,61 @@ LOWEST = torch.finfo(torch.float16).min
     ],
 )
 def test_faults(work, code, op):
-    assert [(finding.code, finding.op.split(".")[1]) for finding in overflows(work, overflow=3)] == [(code, op)]
+    assert [(finding.code, finding.op.split(".")[1]) for finding in overflows_on_both_paths(work, 3)] == [(code, op)]
+
+
+def accumulate():
+    weight = torch.ones(1, dtype=torch.float16, requires_grad=True)
+    for _ in range(2):
+        (weight * 40000).sum().backward()
+
+
+def refilled_by_numpy():
+    x = torch.ones(3) * 2
+    x.numpy()[1] = np.inf
+    nn.Linear(3, 1)(x.mul_(2))
+
+
+def spoilt_through_a_view():
+    x = torch.ones(3) * 2
+    x[1:].fill_(torch.inf)
+    nn.Linear(3, 1)(x.mul_(2))
+
+
+def diverge(foreach):
+    weight = torch.ones(99, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=2e38, foreach=foreach)
+    for _ in range(2):
+        optimizer.zero_grad()
+        (-weight[0]).backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("work", "code", "op"),
+    [
+        (accumulate, "overflow", "add_"),
+        (refilled_by_numpy, "inf-input", "addmm"),
+        (spoilt_through_a_view, "inf-input", "addmm"),
+        (lambda: diverge(foreach=False), "overflow", "add_"),
+        (lambda: diverge(foreach=True), "overflow", "_foreach_add_"),
+        (lambda: (torch.ones(99) * 3e38).mul_(2), "overflow", "mul_"),
+        (lambda: torch.mul(torch.ones(3) * 3e38, 2, out=torch.zeros(3)), "overflow", "mul"),
+        (lambda: nn.BatchNorm1d(1).half()(half(6e4, -6e4)[:, None]), "overflow", "native_batch_norm"),
+    ],
+)
+def test_a_write_in_place_is_blamed_only_if_its_target_was_finite(work, code, op):
+    (finding,) = overflows_on_both_paths(work, 1)
+    assert (finding.code, finding.op.split(".")[1]) == (code, op)
+
+
+def test_the_fast_path_counts_the_same_operations(tmp_path):
+    counts = []
+    for out in (None, tmp_path):
+        with Recorder(out, overflow=True) as recorder:
+            train(small_resnet(), 2)
+        counts.append(recorder.operations)
+    assert counts[0] == counts[1]
 
 
 def garbage():
@@ -109,7 +164,7 @@ def garbage():
     ],
 )
 def test_deliberate_extremes_are_no_alarm(work):
-    assert overflows(work) == []
+    assert overflows_on_both_paths(work, 1) == []
 
 
 def test_a_result_cut_down_to_65504_is_found():

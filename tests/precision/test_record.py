@@ -2,6 +2,7 @@ import json
 import math
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -37,6 +38,13 @@ def test_summaries_are_those_of_float64(dtype, shape):
         wide = view.double()
         expected = [float(value) for value in (wide.min(), wide.max(), wide.mean(), wide.norm())]
         assert list(summarise([view])[0][:4]) == pytest.approx(expected, rel=1e-5, abs=1e-3)
+
+
+def test_a_script_that_makes_numpy_raise_is_still_recorded(tmp_path):
+    x = torch.tensor([1.0, 1e-30, -1e-30])
+    with np.errstate(all="raise"):
+        (op,) = operations(record(tmp_path, x.neg))
+    assert op.outputs[0].summary.norm == 1
 
 
 @pytest.mark.parametrize("size", [1e-30, 1e30])

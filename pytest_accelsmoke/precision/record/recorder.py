@@ -19,6 +19,10 @@ from pytest_accelsmoke.precision.record.eager import eager_execution
 from pytest_accelsmoke.precision.record.hooks import HOOKS, note_compiled_call
 from pytest_accelsmoke.precision.record.session import Session
 
+# A forked child, such as a worker of the data loader, inherits the dispatch mode, and must record nothing.
+_RECORDING: set[Session] = set()
+os.register_at_fork(after_in_child=_RECORDING.clear)
+
 
 class Recorder:
     """Records the operations of the thread that starts it, and their backward pass.
@@ -137,18 +141,18 @@ class Recorder:
 
     @contextmanager
     def _recording(self, session: Session) -> Iterator[None]:
-        # A forked child, such as a worker of the data loader, inherits the dispatch mode.
-        process = os.getpid()
+        _RECORDING.add(session)
         seeded = self._options.seed is not None
         with ExitStack() as running:
             if seeded:
                 running.enter_context(deterministic_kernels())
             running.callback(session.pause)
+            running.callback(_RECORDING.discard, session)
             switch_compiler_off = running.enter_context(eager_execution(note_compiled_call))
             switch_compiler_off()
             HOOKS.acquire()
             running.callback(HOOKS.release)
-            with RecordingMode(HOOKS.modules, lambda: session if os.getpid() == process else None, seeded=seeded):
+            with RecordingMode(HOOKS.modules, lambda: session if session in _RECORDING else None, seeded=seeded):
                 yield
 
     def _new_session(self) -> Session | CompiledCheck:

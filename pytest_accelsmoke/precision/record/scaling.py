@@ -8,6 +8,7 @@ from pytest_accelsmoke.precision.record.calls import RecordedCall
 from pytest_accelsmoke.precision.record.sites import called_by_scaler
 
 UPDATE = "amp_update_scale"
+WATCHED = ("mul", UPDATE)
 
 
 class LossScaling:

@@ -1,7 +1,9 @@
 """All that is recorded and watched for one rank."""
 
 import functools
+import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -22,7 +24,7 @@ from pytest_accelsmoke.precision.record.reference import ReferenceCheck
 from pytest_accelsmoke.precision.record.scope import Scope
 from pytest_accelsmoke.precision.record.sites import full_stack
 from pytest_accelsmoke.precision.record.steps import StepCounter
-from pytest_accelsmoke.precision.record.storages import Storages
+from pytest_accelsmoke.precision.record.storages import KNOWS_SHARING, Storages
 from pytest_accelsmoke.precision.record.writer import DumpWriter
 from pytest_accelsmoke.text import size_text
 
@@ -51,6 +53,9 @@ class Session:
         self.coverage = Coverage(rank or 0)
         # Why the dump could not be written.
         self.error: str | None = None
+        # The step in which operations may take the fast path, if any.
+        self.fast_step: int | None = None
+        self._may_go_fast = _only_scans(options)
         self._rank_is_final = rank_is_final
         self._on_news = on_news
         self._scope = Scope(options, self.coverage.matched) if options.narrowed else None
@@ -81,7 +86,8 @@ class Session:
             self._follow_rank()
         if self._step != self.steps.number:
             self._begin_step()
-        self._scaling.notice(call)
+        if call.operator.family in scaling.WATCHED:
+            self._scaling.notice(call)
         self.storages.note_reads(call)
         if self.steps.awaits_work or not self.coverage.model_ran_in_chosen_steps:
             self._note_work(call, phase, site)
@@ -97,12 +103,15 @@ class Session:
             self.coverage.passed_over += not call.operator.allocates
         if call.operator.family == scaling.UPDATE:
             self.steps.scaler_updated()
+        if self._may_go_fast:
+            self.fast_step = self._step if self._is_routine() else None
         self._tell_news()
         return call.result
 
     def pause(self) -> None:
         """Ends the dump properly. A further operation continues it."""
         self.storages.forget_all()
+        self.fast_step = None
         self._group = None
         self._check_determinism()
         if self._writer and not self.error:
@@ -127,6 +136,17 @@ class Session:
         if what not in self._warnings:
             self._warnings[what] = remark("not-watched", "warn", f"not watched: the operations inside {what}")
             self._tell_news()
+
+    def _is_routine(self) -> bool:
+        """Whether an operation with finite results would change nothing but the count."""
+        return (
+            self.coverage.computed
+            and self.coverage.model_ran_in_chosen_steps
+            and not self.steps.awaits_work
+            and not (self.overflow and self.overflow.is_undecided)
+            and chosen(self._step, self.options.steps)
+            and "torch_xla" not in sys.modules
+        )
 
     def _note_work(self, call: RecordedCall, phase: str, site: Site) -> None:
         kind = call.operator.kind
@@ -158,7 +178,7 @@ class Session:
             self._warnings.setdefault(setting, remark("not-deterministic", "warn", message, fix))
 
     def _selects(self, call: RecordedCall, phase: str, site: Site) -> bool:
-        if call.operator.allocates or not chosen(self.rank or 0, self.options.ranks):
+        if call.operator.allocates or (self.options.ranks and not chosen(self.rank or 0, self.options.ranks)):
             return False
         return self._scope is None or self._scope.selects(call.operator, phase, site, self._step)
 
@@ -166,7 +186,7 @@ class Session:
         inputs = []
         if self.options.out:
             try:
-                inputs = self._dump(self.options.out).read_inputs(call)
+                inputs = (self._writer or self._dump(self.options.out)).read_inputs(call)
             except OSError as error:
                 self._give_up(error)
         replay = self.reference.prepare(call) if self.reference else None
@@ -179,10 +199,10 @@ class Session:
         self.coverage.recorded += 1
         if not self.coverage.computed:
             self._note_values(call)
-        self.storages.note_writes(call, number)
+        blocks = self.storages.note_writes(call, number)
         if self._writer:
             try:
-                self._writer.record(call, inputs)
+                self._writer.record(call, inputs, blocks)
             except OSError as error:
                 self._give_up(error)
         if self.reference and replay:
@@ -225,7 +245,8 @@ class Session:
     def _begin_step(self) -> None:
         self._step = self.coverage.last_step = self.steps.number
         self._check_determinism()
-        self.storages.forget_summaries()
+        if self._writer:
+            self.storages.forget_summaries()
         if self.overflow:
             self.overflow.end_step()
 
@@ -248,3 +269,10 @@ class Session:
 
     def _folder_name(self) -> str:
         return f"process{ranks.process_number()}" if self.rank is None else f"rank{self.rank}"
+
+
+def _only_scans(options: Options) -> bool:
+    """Whether the fast path can do all that is asked. Older torch cannot tell which memory numpy may change."""
+    if options.out or options.reference or options.seed is not None or options.ranks:
+        return False
+    return not replace(options, steps=()).narrowed and KNOWS_SHARING

@@ -27,6 +27,9 @@ _PARALLEL_WRAPPERS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataPa
 # How many autograd nodes back a backward operation can be traced.
 _TRAIL_LENGTH = 1 << 17
 
+_UNNUMBERED = 1 << 63
+
+_next_node_number = torch.autograd._get_sequence_nr
 _shared_site = lru_cache(maxsize=1 << 16)(Site)
 
 
@@ -152,7 +155,7 @@ class _Trail:
 
     def __init__(self) -> None:
         self._sites: list[Site | None] = [None] * _TRAIL_LENGTH
-        self.next_number = torch.autograd._get_sequence_nr()
+        self.next_number = _next_node_number()
         self._latest = Site()
 
     def extend(self, next_number: int, site: Site) -> None:
@@ -172,17 +175,21 @@ class Locator:
         self._modules = modules
         self._home = _Trail()
         self._trails = {threading.get_ident(): self._home}
-        self._latest_backward = Site()
+        self._latest_node = -1
 
-    def made_node(self) -> bool:
-        return torch.autograd._get_sequence_nr() != self._trail().next_number
+    def keep_up(self, node: Any) -> None:
+        """Note what later operations need to know of one whose own site is not wanted."""
+        if node is not None and (number := node._sequence_nr()) < _UNNUMBERED:
+            self._latest_node = number
+        if _next_node_number() != (self._trails.get(threading.get_ident()) or self._trail()).next_number:
+            self.locate(sys._getframe(2), node)
 
     def locate(self, frame: FrameType | None, node: Any) -> Site:
         """`node` is the autograd node that is running, if any."""
         site = self._backward_site(frame, node) if node else _shared_site(self._modules.current, *_lines(frame))
-        if self.made_node():
+        if _next_node_number() != self._trail().next_number:
             forward = site if torch.is_grad_enabled() else self._site_of_apply(frame, site)
-            self._trail().extend(torch.autograd._get_sequence_nr(), forward)
+            self._trail().extend(_next_node_number(), forward)
         return site
 
     def _trail(self) -> _Trail:
@@ -200,7 +207,9 @@ class Locator:
         if trail is not self._home and all(owner_of(outer.f_code.co_filename) != "engine" for outer in frames(frame)):
             trail = self._home  # The node is not of a graph that this thread built for itself.
         # The node that accumulates a gradient has no number. It runs right after the one that made the gradient.
-        site = self._latest_backward = trail.site_of(node._sequence_nr()) or self._latest_backward
+        if (number := node._sequence_nr()) < _UNNUMBERED:
+            self._latest_node = number
+        site = trail.site_of(self._latest_node) or Site()
         return site._replace(within=source) if source else site
 
     def _site_of_apply(self, frame: FrameType | None, site: Site) -> Site:

@@ -5,6 +5,7 @@ devices are copied to the host first: XLA would compile a graph for each statist
 compute it in saturating fp16.
 """
 
+import ctypes
 import math
 import re
 import sys
@@ -12,6 +13,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,12 +34,61 @@ _SAFE_PEAKS = (1e-15, 1e15)
 _SUMMABLE = (torch.float32, torch.bfloat16, torch.float64)
 # Python is quicker than four kernels for a tensor of up to this many elements.
 _FEW = 128
+# BLAS adds up this many elements on one thread, and with little rounding.
+_ROW = 1 << 13
+_QUICK_ELEMENTS = 2 * _PIECE
+_MEMORY = ctypes.c_char * (4 * _QUICK_ELEMENTS)
+_FLOAT32 = np.dtype(np.float32)
+_ONES = np.ones(_ROW, _FLOAT32)
 
 
 def summarise(tensors: Sequence[Tensor]) -> list[Summary | None]:
     flats = [_flat(tensor) for tensor in tensors]
-    rows = _fetch([[] if flat is None else _moments(flat) for flat in flats])
-    return [None if flat is None else _summary(flat, row) for flat, row in zip(flats, rows, strict=True)]
+    # The same values give the same summary, whatever their layout and whichever way they come here.
+    quick = [quick_summary(flat.contiguous()) if flat is not None and flat.is_cpu else None for flat in flats]
+    rows = _fetch([[] if flat is None or done else _moments(flat) for flat, done in zip(flats, quick, strict=True)])
+    return [
+        Summary(*done) if done else None if flat is None else _summary(flat, row)
+        for flat, done, row in zip(flats, quick, rows, strict=True)
+    ]
+
+
+def quick_summary(tensor: Tensor) -> tuple[float, float, float, float, int, int] | None:
+    """Summarise the usual tensor, a plain and contiguous one on the host. None if it needs `summarise`.
+
+    numpy's calls start several times faster than torch's, and for most tensors the start is the whole cost.
+    """
+    count = tensor.numel()
+    if not 0 < count <= _QUICK_ELEMENTS or tensor.is_neg():
+        return None
+    if count == 1 and not tensor.is_complex() and not _is_packed(tensor.dtype):
+        value = float(tensor.item())
+        return (value, value, value, abs(value), 0, 0) if math.isfinite(value) else None
+    if tensor.dtype is not torch.float32:
+        if tensor.dtype is not torch.bfloat16 and tensor.dtype is not torch.float16:
+            return None
+        tensor = tensor.float()
+    # Not through `numpy()`, after which torch refuses to resize the user's tensor.
+    address = tensor.data_ptr()
+    if not address:
+        return None
+    values = np.frombuffer(_MEMORY.from_address(address), _FLOAT32, count)
+    low, high = values.item(values.argmin()), values.item(values.argmax())
+    peak = high if high > -low else -low
+    if peak == 0:
+        return 0.0, 0.0, 0.0, 0.0, 0, 0
+    if not _SAFE_PEAKS[0] < peak < _SAFE_PEAKS[1]:
+        return None
+    try:
+        if count <= _ROW:
+            total, squares = float(values.dot(_ONES[:count])), float(values.dot(values))
+        else:
+            pieces = [values[start : start + _ROW] for start in range(0, count, _ROW)]
+            total = sum([float(piece.dot(_ONES[: piece.size])) for piece in pieces])
+            squares = sum([float(piece.dot(piece)) for piece in pieces])
+    except FloatingPointError:  # The script has asked numpy to raise when a square underflows.
+        return None
+    return low, high, total / count, math.sqrt(squares), 0, 0
 
 
 def look_ordinary(tensors: Sequence[Tensor], *, gradients: bool = False) -> bool:

@@ -3,43 +3,42 @@
 Entries are keyed by storage, which views share, and go when the storage goes: no tensor is kept alive.
 """
 
+import copy
 from collections.abc import Hashable
-from dataclasses import dataclass, field, replace
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import ref
 
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from pytest_accelsmoke.operations.tensors import is_plain, tensors_in
-from pytest_accelsmoke.precision.dump import Summary
 from pytest_accelsmoke.precision.record.calls import RecordedCall
 
 # These pass elements on without looking at them, so they may handle memory that was never written.
 _MOVING_KINDS = ("copy", "indexing")
-_MAX_VIEWS_REMEMBERED = 64
 _FIRST_SWEEP = 1024
 _KEEPS_STORAGE_OBJECTS = torch.__version__ >= "2.2"
+# A storage that numpy shares cannot be resized. Older torch does not tell, so there any may be shared.
+KNOWS_SHARING = hasattr(torch.UntypedStorage, "resizable")
 
 
-@dataclass(slots=True)
 class Block:
+    """What is known of one storage. The defaults are the class's, since most blocks keep most of them."""
+
     # The index of the recorded operation that wrote it last.
     producer: int | None = None
-    uninitialised: bool = False
+    uninitialised = False
     # A kernel keeps it for its backward pass, in a form of its own.
-    work_space: bool = False
-    # It can change with no operation being seen: a collective is filling it, or numpy shares it.
-    volatile: bool = False
-    summaries: dict[Hashable, Summary | None] = field(default_factory=dict)
-    files: dict[Hashable, str | None] = field(default_factory=dict)
+    work_space = False
     # For the overflow watch: where its NaNs and infinities come from.
     origin: Any = None
 
-    def forget_values(self) -> None:
-        self.summaries.clear()
-        self.files.clear()
+    def __init__(self, volatile: bool) -> None:
+        # It can change with no operation being seen: a collective is filling it, or numpy shares it.
+        self.volatile = volatile
+        # For the dump: the text of each view's summary, and the file of its values.
+        self.measured: dict[Hashable, str | None] = {}
 
 
 class _Reference(StorageWeakRef):
@@ -47,15 +46,13 @@ class _Reference(StorageWeakRef):
 
 
 class _StorageKeys:
-    """A key that lives as long as the storage does. Older torch makes a new Python object for it at each call."""
+    """A key that lives as long as the storage does, for older torch, which makes a new object for it at each call."""
 
     def __init__(self) -> None:
         self._references: dict[int, StorageWeakRef] = {}
         self._sweep_at = _FIRST_SWEEP
 
     def key(self, storage: Any) -> Any:
-        if _KEEPS_STORAGE_OBJECTS:
-            return storage
         if len(self._references) >= self._sweep_at:
             self._references = {address: one for address, one in self._references.items() if not one.expired()}
             self._sweep_at = _FIRST_SWEEP + 2 * len(self._references)
@@ -67,7 +64,9 @@ class _StorageKeys:
 class Storages:
     def __init__(self) -> None:
         self._keys = _StorageKeys()
-        self._blocks: WeakKeyDictionary[Any, Block] = WeakKeyDictionary()
+        # As a WeakKeyDictionary, without its cost in Python: a dead reference takes itself out.
+        self._blocks: dict[ref[Any], Block] = {}
+        self._drop = self._blocks.pop
         # The addresses of storages in which every element was found finite. A write takes its address out.
         self.ordinary: set[int] = set()
 
@@ -81,20 +80,22 @@ class Storages:
             if not block.volatile:
                 self.ordinary.add(tensor.untyped_storage().data_ptr())
 
+    def mark_unknown(self, tensor: Tensor) -> None:
+        if is_plain(tensor):
+            self.ordinary.discard(tensor.untyped_storage().data_ptr())
+
     def block(self, tensor: Tensor) -> Block:
         try:
             storage = tensor.untyped_storage()
         except RuntimeError:  # Sparse and opaque tensors have none.
             return Block(volatile=True)
-        key = self._keys.key(storage)
-        block = self._blocks.get(key)
+        key = storage if _KEEPS_STORAGE_OBJECTS else self._keys.key(storage)
+        block = self._blocks.get(ref(key))
         if block is None:
-            block = self._blocks[key] = Block(volatile=not is_plain(tensor))
-        # A storage that numpy shares cannot be resized. Older torch does not tell, so there any may be shared.
-        if not block.volatile and not (hasattr(storage, "resizable") and storage.resizable()):
+            block = self._blocks[ref(key, self._drop)] = Block(not is_plain(tensor))
+        if block.volatile or not (KNOWS_SHARING and storage.resizable()):
             block.volatile = True
-        if block.volatile or len(block.summaries) > _MAX_VIEWS_REMEMBERED:
-            block.forget_values()
+            block.measured.clear()
         return block
 
     def note_view(self, base: Any, result: Any) -> None:
@@ -103,42 +104,49 @@ class Storages:
             return
         for view in tensors_in([result]):
             try:
-                storage = self._keys.key(view.untyped_storage())
+                storage = view.untyped_storage()
             except RuntimeError:
                 continue
-            if storage not in self._blocks:
+            key = storage if _KEEPS_STORAGE_OBJECTS else self._keys.key(storage)
+            if ref(key) not in self._blocks:
                 block = self.block(base)
-                self._blocks[storage] = replace(block, summaries={}, files={}) if is_plain(view) else block
+                if is_plain(view):
+                    block = copy.copy(block)
+                    block.measured = {}
+                self._blocks.setdefault(ref(key, self._drop), block)
 
     def note_reads(self, call: RecordedCall) -> None:
         if call.operator.kind in _MOVING_KINDS:
             call.moves_garbage = any(self.block(tensor).uninitialised for tensor in call.inputs)
 
-    def note_writes(self, call: RecordedCall, index: int | None) -> None:
-        operator = call.operator
-        garbage = operator.allocates or call.moves_garbage
+    def note_writes(self, call: RecordedCall, index: int | None) -> list[Block]:
+        """Return the blocks of the outputs."""
+        garbage = call.operator.allocates or call.moves_garbage
+        blocks = []
         for tensor in call.outputs:
             block = self.block(tensor)
-            block.forget_values()
-            if self.ordinary and is_plain(tensor):
-                self.ordinary.discard(tensor.untyped_storage().data_ptr())
+            blocks.append(block)
+            block.measured.clear()
             block.producer = index
-            block.volatile |= operator.kind == "collective"
+            if self.ordinary:
+                self.mark_unknown(tensor)
+            if call.operator.kind == "collective":
+                block.volatile = True
             if garbage or (block.uninitialised and fills_storage(tensor)):
                 block.uninitialised = garbage
-        for tensor in call.work_space:
-            self.block(tensor).work_space = True
+        if type(call.result) is tuple:
+            for tensor in call.work_space:
+                self.block(tensor).work_space = True
+        return blocks
 
     def forget_all(self) -> None:
         self._blocks.clear()
         self.ordinary.clear()
 
     def forget_summaries(self) -> None:
-        """Bounds the harm of a write that went unseen, such as that of a Triton kernel."""
-        for reference in self._blocks.keyrefs():
-            if (storage := reference()) is not None:
-                self._blocks[storage].summaries.clear()
-                self._blocks[storage].files.clear()
+        """Bound the harm of a write that went unseen, such as that of a Triton kernel."""
+        for block in list(self._blocks.values()):
+            block.measured.clear()
 
 
 def fills_storage(tensor: Tensor) -> bool:
@@ -169,5 +177,5 @@ def layout_key(tensor: Tensor) -> Hashable:
 def summary_key(tensor: Tensor) -> Hashable:
     """As `layout_key`, but in any order."""
     if is_plain(tensor) and _fills_plain_storage(tensor) and not tensor.dtype.is_complex:
-        return tensor.dtype
+        return tensor.dtype, 0, tensor.numel()
     return layout_key(tensor)

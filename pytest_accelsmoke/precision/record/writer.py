@@ -6,21 +6,24 @@ import json
 import shutil
 import threading
 from dataclasses import asdict
+from functools import lru_cache
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from pytest_accelsmoke import __version__
+from pytest_accelsmoke.operations.names import PRODUCT_KINDS
 from pytest_accelsmoke.operations.rounding import rounding_of
 from pytest_accelsmoke.operations.tensors import dtype_name, on_host, shape_of
 from pytest_accelsmoke.precision import dump, tensor_files
-from pytest_accelsmoke.precision.dump import Operand, Operation, Summary
 from pytest_accelsmoke.precision.options import Options
 from pytest_accelsmoke.precision.record.calls import RecordedCall
 from pytest_accelsmoke.precision.record.sites import full_stack
-from pytest_accelsmoke.precision.record.statistics import summarise
+from pytest_accelsmoke.precision.record.statistics import quick_summary, summarise
 from pytest_accelsmoke.precision.record.storages import Block, Storages, layout_key, summary_key
+
+_MAX_VIEWS_REMEMBERED = 64
 
 
 class DumpWriter:
@@ -50,47 +53,80 @@ class DumpWriter:
         self._write('{"event":"end"}')
         self._file.close()
 
-    def read_inputs(self, call: RecordedCall) -> list[Operand]:
+    def read_inputs(self, call: RecordedCall) -> list[str]:
+        """Describe the inputs, before the call may change them."""
         # A collective other than a reduction may be handed a buffer to fill.
-        unknown = call.operator.kind == "collective" and "reduce" not in call.operator.family
-        return self._operands(call.inputs, measure=not (unknown or call.moves_garbage), with_producer=True)
+        unknown = call.moves_garbage or (call.operator.kind == "collective" and "reduce" not in call.operator.family)
+        return self._operands(call.inputs, list(map(self._storages.block, call.inputs)), not unknown, True)
 
-    def record(self, call: RecordedCall, inputs: list[Operand]) -> None:
+    def record(self, call: RecordedCall, inputs: list[str], blocks: list[Block]) -> None:
+        """Write the finished call. `blocks` are those of its outputs."""
         operator = call.operator
+        op, phase, site, step, _, index, device = call.place
         # A collective's result arrives later.
-        known = operator.kind != "collective" and not call.moves_garbage
-        outputs = self._operands(call.outputs, measure=known, with_producer=False)
-        stack = full_stack() if self._options.stacks else None
-        rounding = rounding_of(call)
+        outputs = self._operands(call.outputs, blocks, operator.kind != "collective" and not call.moves_garbage, False)
+        names = dump.encode_names(phase, op, operator.kind, site, device)
+        rest = (
+            operator.seeded and call.is_random,
+            rounding_of(call) if operator.kind in PRODUCT_KINDS else None,
+            tuple(full_stack()) if self._options.stacks else None,
+        )
+        if not operator.is_foreach:
+            scalars = [repr(value) for value in call.arguments.values() if type(value) is float or type(value) is int]
+            self._write(
+                dump.encode_line(index, step, names, inputs, outputs, dump.encode_extras(", ".join(scalars), *rest))
+            )
+            return
         # CUDA updates all parameters in one `_foreach` call where the CPU makes a call for each.
-        parts = max(len(outputs), 1) if operator.is_foreach else 1
+        parts = max(len(outputs), 1)
         listed = len(inputs) - len(inputs) % parts
         for part in range(parts):
+            extras = dump.encode_extras(", ".join(map(repr, call.scalars(part))), *rest)
             operands = inputs[part:listed:parts] + inputs[listed:], outputs[part::parts]
-            scalars = ", ".join(map(repr, call.scalars(part)))
-            operation = Operation(call.place, operator.kind, *operands, scalars, call.is_random, rounding, stack)
-            self._write(dump.encode(operation))
+            self._write(dump.encode_line(index, step, names, *operands, extras))
 
-    def _operands(self, tensors: list[Tensor], *, measure: bool, with_producer: bool) -> list[Operand]:
-        blocks = [self._storages.block(tensor) for tensor in tensors]
-        summaries = self._summaries(tensors, blocks) if measure else [None] * len(tensors)
+    def _operands(self, tensors: list[Tensor], blocks: list[Block], measure: bool, are_inputs: bool) -> list[str]:
+        if measure and not self._options.tensors:
+            operands = []
+            for at, tensor in enumerate(tensors):
+                block = blocks[at]
+                if block.volatile or block.work_space or not (tensor.is_cpu and tensor.is_contiguous()):
+                    break
+                dtype, measured = tensor.dtype, block.measured
+                key = dtype, tensor.storage_offset(), tensor.numel()
+                summary = measured.get(key)
+                if summary is None:
+                    if len(measured) > _MAX_VIEWS_REMEMBERED or not (found := quick_summary(tensor)):
+                        break
+                    summary = measured[key] = dump.encode_summary(found)
+                end = dump.encode_end(block.producer, None) if are_inputs else "}"
+                operands.append(f"{_type_text(tensor.shape, dtype)}{summary}{end}")
+            else:
+                return operands
+        return self._any_operands(tensors, blocks, measure, are_inputs)
+
+    def _any_operands(self, tensors: list[Tensor], blocks: list[Block], measure: bool, are_inputs: bool) -> list[str]:
+        """Describe tensors of any layout and device. `_operands` does the usual ones itself, faster."""
+        summaries = self._summaries(tensors, blocks) if measure else [""] * len(tensors)
         operands = []
         for tensor, block, summary in zip(tensors, blocks, summaries, strict=True):
             file = None
-            if summary is not None and self._options.tensors and not self.capped:
-                key = layout_key(tensor)
-                file = block.files[key] = block.files.get(key) or self._store(tensor)
-            producer = block.producer if with_producer else None
-            operands.append(Operand(shape_of(tensor), dtype_name(tensor), summary, producer, file))
+            if summary and self._options.tensors and not self.capped:
+                key = "file", layout_key(tensor)
+                file = block.measured[key] = block.measured.get(key) or self._store(tensor)
+            end = dump.encode_end(block.producer if are_inputs else None, file)
+            operands.append(f"{_type_text(shape_of(tensor), tensor.dtype)}{summary}{end}")
         return operands
 
-    def _summaries(self, tensors: list[Tensor], blocks: list[Block]) -> list[Summary | None]:
+    def _summaries(self, tensors: list[Tensor], blocks: list[Block]) -> list[str]:
         keys = [summary_key(tensor) for tensor in tensors]
-        summaries = [block.summaries.get(key) for block, key in zip(blocks, keys, strict=True)]
-        if missing := [at for at, summary in enumerate(summaries) if summary is None and not blocks[at].work_space]:
-            for at, summary in zip(missing, summarise([tensors[at] for at in missing]), strict=True):
-                summaries[at] = blocks[at].summaries[keys[at]] = summary
-        return summaries
+        texts = [block.measured.get(key) for block, key in zip(blocks, keys, strict=True)]
+        missing = [at for at, text in enumerate(texts) if text is None and not blocks[at].work_space]
+        for at, summary in zip(missing, summarise([tensors[at] for at in missing]), strict=True):
+            if len(blocks[at].measured) > _MAX_VIEWS_REMEMBERED:
+                blocks[at].measured.clear()
+            texts[at] = blocks[at].measured[keys[at]] = dump.encode_summary(summary)
+        return [text or "" for text in texts]
 
     def _store(self, tensor: Tensor) -> str | None:
         values = on_host(tensor)
@@ -124,6 +160,11 @@ class DumpWriter:
                 self._file = (self.folder / dump.OPERATIONS_FILE).open("ab", buffering=0)
             while line:
                 line = line[self._file.write(line) :]
+
+
+@lru_cache(maxsize=1 << 12)
+def _type_text(shape: tuple[int, ...], dtype: torch.dtype) -> str:
+    return dump.encode_type(shape, str(dtype).removeprefix("torch."))
 
 
 def _new_folder(root: Path, name: str) -> Path:
