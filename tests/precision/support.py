@@ -10,6 +10,7 @@ from pytest_accelsmoke.cli.main import main
 from pytest_accelsmoke.precision import Recorder
 from pytest_accelsmoke.precision.dump import RankReader
 from pytest_accelsmoke.precision.record.dispatch import current_sessions
+from pytest_accelsmoke.precision.record.storages import KNOWS_SHARING
 from tests.precision import resnet
 from tests.running import environment
 
@@ -44,7 +45,7 @@ def overflows_on_both_paths(work, overflow):
 
     def after_a_warm_up():
         torch.ones(2, 2) @ torch.ones(2, 2)
-        assert current_sessions()[0].fast_step == 0
+        assert current_sessions()[0].fast_step == 0 or not KNOWS_SHARING
         work()
 
     torch.manual_seed(0)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from torch.utils._pytree import tree_leaves
+from torch.utils import _pytree as pytree
 
 from pytest_accelsmoke.errors import InputError
 from pytest_accelsmoke.operations.names import kind_of
@@ -87,7 +87,7 @@ class CompiledCheck:
         outputs = compiled(*inputs)
         if snapshot is not None:
             with self._reporting():
-                self._compare_results(graph, snapshot, tree_leaves([outputs, inputs]), running)
+                self._compare_results(graph, snapshot, pytree.tree_leaves([outputs, inputs]), running)
             _on_gradients(outputs, functools.partial(self._compare_gradients, graph, compiled, snapshot, running))
         return outputs
 
@@ -197,6 +197,6 @@ def _on_gradients(outputs: Any, take: Callable[[dict[int, Tensor]], None]) -> No
                 torch.autograd.Variable._execution_engine.queue_callback(torch.compiler.disable(finish))
             upstream[at] = gradient.detach().clone()
 
-    for at, output in enumerate(tree_leaves(outputs)):
+    for at, output in enumerate(pytree.tree_leaves(outputs)):
         if isinstance(output, Tensor) and output.grad_fn is not None:
             output.register_hook(torch.compiler.disable(functools.partial(keep, at)))

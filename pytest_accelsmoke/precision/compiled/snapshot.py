@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils import _pytree as pytree
 
 from pytest_accelsmoke.operations.tensors import is_plain
 
@@ -19,7 +19,7 @@ class Snapshot:
 
     def __init__(self, inputs: Sequence[Any]) -> None:
         self._inputs, _ = _copied(inputs)
-        devices = {tensor.device for tensor in tree_leaves(inputs) if isinstance(tensor, Tensor)}
+        devices = {tensor.device for tensor in pytree.tree_leaves(inputs) if isinstance(tensor, Tensor)}
         self._accelerators = [device for device in devices if device.type not in ("cpu", "meta")]
         self.device = str(next(iter(self._accelerators), "cpu"))
         self._random_states = self._generators()
@@ -33,13 +33,13 @@ class Snapshot:
         """Return the graph's outputs, then its inputs as it left them."""
         with self._settings():
             inputs, _ = _copied(self._inputs)
-            return tree_leaves([graph(*inputs), inputs])
+            return pytree.tree_leaves([graph(*inputs), inputs])
 
     def gradients(self, graph: Graph, upstream: dict[int, Tensor]) -> list[Tensor | None]:
         """Return the gradient of each input, given those of some outputs by their positions."""
         with self._settings():
             inputs, leaves = _copied(self._inputs)
-            outputs = tree_leaves(graph(*inputs))
+            outputs = pytree.tree_leaves(graph(*inputs))
         sources = [leaf for leaf in leaves if leaf is not None]
         found = iter(
             torch.autograd.grad([outputs[at] for at in upstream], sources, [*upstream.values()], allow_unused=True)
@@ -100,5 +100,5 @@ def _copied(inputs: Sequence[Any]) -> tuple[list[Any], list[Tensor | None]]:
                 twin.copy_(leaves[id(twin)])
         return twin
 
-    copies = tree_map_only(Tensor, copy_of, list(inputs))
+    copies = pytree.tree_map_only(Tensor, copy_of, list(inputs))
     return copies, [leaves.get(id(twin)) for twin in copies]

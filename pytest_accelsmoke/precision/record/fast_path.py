@@ -62,7 +62,7 @@ def shortcut_for(function: Any) -> Shortcut | None:
         form = Form.FRESH
     else:
         form = Form.IN_PLACE if operator.written == operator.arguments[:1] else Form.OTHER
-    is_notable = None
+    is_notable: Callable[[tuple[Any, ...], Any], bool] | None = None
     if operator.allocates:
         is_notable = _has_elements
     elif operator.family == "item":

@@ -37,7 +37,7 @@ _FEW = 128
 # BLAS adds up this many elements on one thread, and with little rounding.
 _ROW = 1 << 13
 _QUICK_ELEMENTS = 2 * _PIECE
-_MEMORY = ctypes.c_char * (4 * _QUICK_ELEMENTS)
+_MEMORY: Any = ctypes.c_char * (4 * _QUICK_ELEMENTS)
 _FLOAT32 = np.dtype(np.float32)
 _ONES = np.ones(_ROW, _FLOAT32)
 
