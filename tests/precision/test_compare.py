@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pytest_accelsmoke.cli.main import main
+from pytest_accelsmoke.precision import step
 from pytest_accelsmoke.precision.compare.comparison import compare
 from tests.precision.faults import WrongKernel
 from tests.precision.resnet import small_resnet, train
@@ -291,3 +292,15 @@ def test_a_dump_of_compiled_code_says_that_it_ran_eagerly(tmp_path):
     x = torch.ones(3)
     warning = compare(*dumps(tmp_path, x.sin, lambda: torch.compile(torch.sin, backend="eager")(x))).findings[0]
     assert (warning.code, warning.headline) == ("compile-off", "torch.compile was switched off for dump B")
+
+
+def test_few_steps_in_common_pass_only_if_the_shorter_run_was_whole(tmp_path, capsys):
+    def run(name, count, **options):
+        return record(tmp_path / name, lambda: [(torch.ones(3).exp(), step()) for _ in range(count)], **options)
+
+    long, short = run("long", 10), run("short", 2)
+    assert compare_command(capsys, long, short)[0] == 0
+    assert "only 1 of 10 steps" in compare_command(capsys, long, run("late", 19, steps="9-18"))[1]
+    file = short / "rank0/operations.jsonl"
+    file.write_text(file.read_text().replace('"end"', '"script-failed"'))
+    assert "only 2 of 10 steps" in compare_command(capsys, long, short)[1]

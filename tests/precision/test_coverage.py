@@ -15,6 +15,8 @@ from pytest_accelsmoke.precision.coverage import Coverage, missing_ranks
 from pytest_accelsmoke.precision.options import Options
 from tests.precision.support import operations, planted_line, record
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*does not have a deterministic implementation")
+
 BATCHES = torch.arange(4.0)[:, None]
 
 
@@ -154,8 +156,8 @@ def test_a_kernel_with_no_deterministic_form_runs_and_is_named_once():
     assert [result.tolist() for result in results] == [[[[0, 1]]]] * 2
 
 
-def test_such_a_kernel_runs_outside_the_scope_too():
-    assert warnings_of(lambda: unpool().exp(), seed=0, ops="exp") == []
+def test_such_a_kernel_is_named_outside_the_scope_too():
+    assert [finding.code for finding in warnings_of(lambda: unpool().exp(), seed=0, ops="exp")] == ["not-deterministic"]
 
 
 def test_attention_is_asked_strictly_for_a_deterministic_backward_pass():

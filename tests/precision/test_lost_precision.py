@@ -65,12 +65,22 @@ def offset_norm(dtype):
     nn.functional.layer_norm(x.float(), [64])
 
 
+def schedule(dtype):
+    alphas = (1 - torch.linspace(1e-4, 2e-3, 1000)).to(dtype)  # planted: schedule
+    alphas.cumprod(0)
+
+
+def power(dtype):
+    decay = (1 - torch.rand(500) / 100).to(dtype)  # planted: power
+    decay.float() ** 200
+
+
 TRIGONOMETRIC = [cast_positions, narrow_range, cast_angles, under_autocast]
 
 
 @pytest.mark.parametrize(
     ("work", "tensors"),
-    [(work, True) for work in (*TRIGONOMETRIC, exponential, large_logits, variance, offset_norm)]
+    [(work, True) for work in (*TRIGONOMETRIC, exponential, large_logits, variance, offset_norm, schedule, power)]
     + [(work, False) for work in (*TRIGONOMETRIC, variance)],
 )
 def test_the_rounding_is_named(tmp_path, work, tensors):

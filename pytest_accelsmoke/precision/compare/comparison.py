@@ -91,6 +91,7 @@ def _compare_rank(name: str, readers: tuple[RankReader, RankReader], remarks: li
     judge = Judge((readers[0].folder, readers[1].folder))
     lone_steps = []
     for step, ours, theirs in _pair_steps(*readers):
+        judge.coverage.count_step(bool(ours), bool(theirs))
         if not (ours and theirs):
             lone_steps.append(step)
             continue
@@ -105,7 +106,8 @@ def _compare_rank(name: str, readers: tuple[RankReader, RankReader], remarks: li
         if reader.compile_off:
             remarks.append(compile_off(f" for dump {letter}"))
         if not reader.complete:
-            message = f"incomplete dump: the run of {reader.folder} was cut off, and is compared up to there"
+            judge.coverage.is_cut_off = True
+            message = f"incomplete dump: the run of {reader.folder} failed or was cut off, and is compared up to there"
             remarks.append(remark("incomplete-dump", "warn", message))
         if reader.capped:
             message = f"size cap reached: the later operations of {reader.folder} have only summaries"

@@ -62,6 +62,12 @@ def magnification(operation: Operation, output: Operand) -> float:
         factor = norm / output.summary.norm
     elif family in ("log", "log2", "log10"):
         factor = math.sqrt(output.elements) / output.summary.norm
+    elif family == "pow" and len(operation.inputs) == 1 and "Tensor_Scalar" in operation.place.op:
+        factor = _size_of(operation.scalars)
+    elif family == "pow":
+        factor = operation.inputs[-1].summary.peak if operation.inputs[-1].summary else 1.0
+    elif family in ("prod", "cumprod"):
+        factor = max(source.shape, default=1) if family == "cumprod" else source.elements / max(output.elements, 1)
     elif family in _CENTRING and norm:
         factor = 1 / math.sqrt(max(1 - (mean / norm) ** 2 * source.elements, 1e-12))
     elif family in _ADDS:
@@ -70,6 +76,13 @@ def magnification(operation: Operation, output: Operand) -> float:
     else:
         factor = 1.0
     return max(factor, 1.0)
+
+
+def _size_of(scalar: str) -> float:
+    try:
+        return abs(float(scalar))
+    except ValueError:
+        return 1.0
 
 
 def cancellation(operation: Operation, output: Operand, *, inputs_identical: bool) -> float:

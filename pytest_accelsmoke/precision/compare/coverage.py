@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from pytest_accelsmoke.operations.names import PRODUCT_KINDS
 from pytest_accelsmoke.precision.dump import Operand, Operation
 from pytest_accelsmoke.precision.findings import OperationFinding, Place, remark
 from pytest_accelsmoke.text import counted
@@ -31,6 +32,15 @@ class RankCoverage:
     def __init__(self) -> None:
         self.entries: tuple[dict[int, _Entry], dict[int, _Entry]] = {}, {}
         self.first_nan: Place | None = None
+        # How many steps both dumps have, and how many each has.
+        self.shared_steps = 0
+        self.steps = [0, 0]
+        self.is_cut_off = False
+
+    def count_step(self, in_first: bool, in_second: bool) -> None:
+        self.shared_steps += in_first and in_second
+        self.steps[0] += in_first
+        self.steps[1] += in_second
 
     def add(self, side: int, operation: Operation, *, is_paired: bool, is_compared: bool) -> None:
         entry = _Entry(operation.place, _part_of(operation), is_paired, is_compared)
@@ -60,6 +70,11 @@ def has_numbers(operand: Operand) -> bool:
 
 def shortfall(ranks: list[RankCoverage], *, same_scope: bool) -> str | None:
     """Say why too little was compared for a pass, if so. The model's forward pass decides, where there is one."""
+    shared = sum(rank.shared_steps for rank in ranks)
+    # A run that was meant to be shorter is compared as far as it goes. One that died early proves little.
+    due = sum(max(rank.steps) if rank.is_cut_off else min(rank.steps) for rank in ranks)
+    if shared < _LEAST_LINED_UP * due:
+        return f"only {shared} of {due} steps are in both dumps"
     sides = [[entry for rank in ranks for entry in rank.entries[side].values()] for side in (0, 1)]
     parts = Counter(entry.part for side in sides for entry in side)
     part = next((part for part in ("model", "forward", "backward", "optimizer") if parts[part]), "")
@@ -99,7 +114,9 @@ def _part_of(operation: Operation) -> str:
     if operation.kind in _SET_UP_KINDS or not operation.outputs:
         return ""
     place = operation.place
-    return "model" if place.phase == "forward" and place.site.module else place.phase
+    return (
+        "model" if place.phase == "forward" and (place.site.module or operation.kind in PRODUCT_KINDS) else place.phase
+    )
 
 
 def _gives_nan(operation: Operation) -> bool:

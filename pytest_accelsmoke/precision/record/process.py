@@ -101,7 +101,7 @@ class ProcessRecorder:
 
     def _finish(self) -> None:
         for session in self._sessions.values():
-            session.pause()
+            session.pause(failed=hasattr(sys, "last_value"))  # Python sets it for an exception that nothing caught.
             self._write_progress(session)
 
     def _write_progress(self, session: Session) -> None:

@@ -91,11 +91,11 @@ class Session:
         self.storages.note_reads(call)
         if self.steps.awaits_work or not self.coverage.model_ran_in_chosen_steps:
             self._note_work(call, phase, site)
-        selected = self._selects(call, phase, site)
         if self.options.seed is not None:
-            on_refusal = functools.partial(self._note_refusal, call, phase, site) if selected else lambda: None
+            # Also outside the scope, since what follows depends on it.
+            on_refusal = functools.partial(self._note_refusal, call, phase, site)
             execute = functools.partial(run_despite_refusal, execute, on_refusal)
-        if selected:
+        if self._selects(call, phase, site):
             self._observe(call, phase, site, execute)
         else:
             call.finish(execute())
@@ -108,14 +108,14 @@ class Session:
         self._tell_news()
         return call.result
 
-    def pause(self) -> None:
-        """Ends the dump properly. A further operation continues it."""
+    def pause(self, *, failed: bool = False) -> None:
+        """End the dump, saying whether an exception ended the script. A further operation continues it."""
         self.storages.forget_all()
         self.fast_step = None
         self._group = None
         self._check_determinism()
         if self._writer and not self.error:
-            self._writer.pause()
+            self._writer.pause(failed=failed)
 
     def before_update(self, optimizer: Any) -> None:
         if self.overflow and self.steps.optimizer is None:

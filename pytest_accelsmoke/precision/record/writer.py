@@ -49,8 +49,8 @@ class DumpWriter:
     def note_compile_off(self) -> None:
         self._write('{"event":"compile-off"}')
 
-    def pause(self) -> None:
-        self._write('{"event":"end"}')
+    def pause(self, *, failed: bool) -> None:
+        self._write('{"event":"script-failed"}' if failed else '{"event":"end"}')
         self._file.close()
 
     def read_inputs(self, call: RecordedCall) -> list[str]:
