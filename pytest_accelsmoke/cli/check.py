@@ -55,7 +55,7 @@ def parse_options(
     known = [*(option.flag for option in OPTIONS), *other_flags]
     for name in (word.partition("=")[0] for word in others):
         meant = name if name.startswith("--ac") else f"--accel-{name[2:]}"
-        if name.startswith("--ac") or (meant in known and name not in _PYTESTS_OWN):
+        if name.startswith("--ac") or (meant in known and name not in (*_PYTESTS_OWN, *other_flags)):
             raise InputError(f"unknown option {name}{suggestion(meant, known)}")
     return settings_from_flags(vars(flags)), others
 

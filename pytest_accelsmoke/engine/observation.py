@@ -19,6 +19,7 @@ from pytest_accelsmoke.text import one_line
 
 _VENDOR_LOG_SUFFIXES = (".log", ".INFO", ".ERROR")
 _MOST_VENDOR_LOGS = 32
+_THREADS_OF_A_WORKER = 32
 _LIMIT_MESSAGES = {
     "the limit on processes and threads": (
         "Resource temporarily unavailable|can't start new thread|[Tt]hread creation failed|pthread_create"
@@ -34,7 +35,7 @@ def observe(
     activity: str, error: WorkerError, scratch: Path, is_cut_short: bool = False, compiles: bool = False
 ) -> Failure:
     """`is_cut_short`: the deadline has shortened the limit. `compiles`: kernels are compiled at first use."""
-    from pytest_accelsmoke.host.limits import cgroup_oom_kills, tight_limit
+    from pytest_accelsmoke.host.limits import cgroup_oom_kills, thread_limit, tight_limit
 
     kinds, details = (error.kinds, error.details) if isinstance(error, WorkerRaised) else ((), {})
     base = Failure("bug", activity, one_line(str(error), 500), error.step, error.waits)
@@ -44,7 +45,11 @@ def observe(
     if "Unusable" in kinds:
         return replace(base, kind="refusal", cause=from_backend(details["finding"]))
     hit = _limit_named(f"{_exception_text(error)}\n{error.output}")
-    base = replace(base, cause=root_cause(error, scratch), limit_hit=hit, limit_near=tight_limit())
+    cause = root_cause(error, scratch)
+    if cause is None and spoils_the_worker(error):
+        # gloo, for one, crashes without a word when it cannot start a thread.
+        hit = hit or thread_limit(_THREADS_OF_A_WORKER)
+    base = replace(base, cause=cause, limit_hit=hit, limit_near=tight_limit())
     if isinstance(error, WorkerHung):
         hit = "a signal that suspended its worker" if error.was_stopped else hit
         compiling = compiles and error.was_busy

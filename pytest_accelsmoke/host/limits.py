@@ -26,15 +26,18 @@ _ROOMY = {
 
 def tight_limit() -> str | None:
     """Name a limit of this job that is low enough to make a healthy device's worker fail."""
-    for flag, (kind, roomy) in _ROOMY.items():
-        if 0 <= resource.getrlimit(kind)[0] < roomy:
-            return f"ulimit {flag}"
+    low = (f"ulimit {flag}" for flag, (kind, roomy) in _ROOMY.items() if 0 <= resource.getrlimit(kind)[0] < roomy)
+    return next(low, None) or thread_limit(_SPARE_THREADS)
+
+
+def thread_limit(spare: int) -> str | None:
+    """Name the limit on threads that leaves this job fewer than `spare` more."""
     most = resource.getrlimit(resource.RLIMIT_NPROC)[0]
-    if os.getuid() and 0 <= most < thread_count(os.getuid()) + _SPARE_THREADS:
+    if os.getuid() and 0 <= most < thread_count(os.getuid()) + spare:
         return "ulimit -u"
     for folder in _cgroup_folders(*_CGROUPS[0][:2]) + _cgroup_folders(r"^\d+:pids:(.*)", "/sys/fs/cgroup/pids"):
         limit, usage = (system.read_number(f"{folder}/pids.{name}") for name in ("max", "current"))
-        if limit is not None and limit < (usage or 0) + _SPARE_THREADS:
+        if limit is not None and limit < (usage or 0) + spare:
             return "the cgroup's pids.max"
     return None
 

@@ -54,12 +54,12 @@ def test_faulty_node_stays_not_ready_with_nowhere_to_print(tmp_path):
 
 def test_no_temporary_folder_is_inconclusive(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import os\nos.statvfs = lambda path: os.stat('/no/such/folder')")
-    assert in_shell(tmp_path, "{}", CHECK, PYTHONPATH=tmp_path) == (3, "inconclusive")
+    assert in_shell(tmp_path, "{}", CHECK, PYTHONPATH=str(tmp_path)) == (3, "inconclusive")
 
 
 def test_pytest_that_cannot_be_imported_is_inconclusive(tmp_path):
     (tmp_path / "pytest.py").write_text("raise ImportError('half installed')")
-    assert in_shell(tmp_path, "{}", CHECK, "-v", PYTHONPATH=tmp_path) == (3, "inconclusive")
+    assert in_shell(tmp_path, "{}", CHECK, "-v", PYTHONPATH=str(tmp_path)) == (3, "inconclusive")
 
 
 @pytest.mark.parametrize(
