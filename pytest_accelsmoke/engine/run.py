@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -72,12 +72,12 @@ class Run:
         self._cleanup = contextlib.ExitStack()
         self._cleanup.callback(self._startup.close)
 
-    def complete(self, on_idle: Callable[[], None] = lambda: None) -> Conclusion:
-        """Run every check, and write the files that were asked for. Raises InputError for a wrong option."""
+    def complete(self, on_idle: Callable[[], None] = lambda: None, without: Collection[str] = ()) -> Conclusion:
+        """Run all checks but those named, and write the files asked for. Raises InputError for a wrong option."""
         try:
             self.announce()
             self.prepare()
-            for _ in self.results(self.plan, on_idle):
+            for _ in self.results([job for job in self.plan if job.id not in without], on_idle):
                 pass
             return self.finish()
         finally:
@@ -105,11 +105,12 @@ class Run:
 
     def results(self, selected: Sequence[Job], on_idle: Callable[[], None]) -> Iterator[tuple[Job, Result]]:
         """Run these jobs of the plan, and yield each one's first result as it arrives."""
-        chosen = set(selected)
+        chosen, seen = set(selected), 0
         self._selected = [job for job in self.plan if job in chosen]
         with self._stopping():
             for _ in self._checking():
-                for job in [job for job in self._inbox.results if job in chosen]:
+                arrived, seen = list(self._inbox.results)[seen:], len(self._inbox.results)
+                for job in filter(chosen.__contains__, arrived):
                     chosen.remove(job)
                     yield job, self.result_of(job)
                 on_idle()

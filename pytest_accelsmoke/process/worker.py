@@ -62,6 +62,7 @@ class Worker:
         self.pid = pid
         self.log_stem = log_stem
         self.alive = True
+        self.status: int | None = None
         self.step = ""
         self.waits: Waits = "other"
         self.steps_taken = 0
@@ -198,11 +199,14 @@ class Worker:
         if self.alive and self._parent is not None and self._parent.alive:
             with contextlib.suppress(WorkerError):
                 status = self._parent.call(server.exit_status, self.pid, 1.0)
+        if status is None and self.alive and self._parent is not None and self._parent.status == -signal.SIGKILL:
+            status = -signal.SIGKILL  # A worker dies with its parent.
         if status is None:
             self.kill()
+        self.status = self.status if status is None else status
         self.alive = False
-        died = WorkerDied(self, _ending(status), read_tail(self.log_stem.with_suffix(".stack")))
-        died.status = status
+        died = WorkerDied(self, _ending(self.status), read_tail(self.log_stem.with_suffix(".stack")))
+        died.status = self.status
         return died
 
 

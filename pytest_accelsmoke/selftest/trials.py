@@ -28,8 +28,9 @@ def run_trials(settings: Settings, runs: int) -> Iterator[Trial]:
     """Yield each run as it ends. A node on which no device can be checked gets one run only."""
     healthy: dict[str, list[Trial]] = {}
     for level in LEVELS:
-        for _ in range(runs):
-            trial = _trial(replace(settings, level=level))
+        for number in range(runs):
+            # It starts cold each time, and would take longer than all the rest.
+            trial = _trial(replace(settings, level=level), without=("compile",) if number else ())
             healthy.setdefault(level, []).append(trial)
             yield trial
             if not any(device.verdict in ("ready", "degraded") for device in trial.record.devices):
@@ -51,9 +52,9 @@ def run_trials(settings: Settings, runs: int) -> Iterator[Trial]:
             yield _trial(drill)
 
 
-def _trial(settings: Settings) -> Trial:
+def _trial(settings: Settings, without: tuple[str, ...] = ()) -> Trial:
     run = Run(settings)
-    record = run.complete().record
+    record = run.complete(without=without).record
     return Trial(record, {job: run.result_of(job) for job in run.plan}, next(iter(settings.drills), None))
 
 

@@ -112,6 +112,12 @@ def test_limit_or_signal_that_hits_one_worker(tmp_path, action):
     assert (run.verdict, run.exit_code, run.blamed()) == ("inconclusive", 2, {("job-limit", "cpu:1", "environment")})
 
 
+def test_kill_of_the_process_that_imported_torch(tmp_path):
+    fault = in_matmul_of_device_one("os.kill(os.getppid(), signal.SIGKILL); time.sleep(60)")
+    run = run_check(tmp_path, *QUICK, fault=fault)
+    assert (run.exit_code, {code for code, _, _ in run.blamed()}) == (2, {"job-limit"}), run
+
+
 def test_crash_that_does_not_come_again(tmp_path):
     once = f"os.path.exists({str(tmp_path / 'x')!r}) or (os.mkdir({str(tmp_path / 'x')!r}), segfault())"
     run = run_check(tmp_path, *QUICK, "-k", "matmul-fp32", fault=in_matmul_of_device_one(once))
