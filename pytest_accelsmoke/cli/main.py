@@ -17,7 +17,8 @@ CLOSED_PIPE_EXIT = 141
 SUBCOMMANDS = {
     "check": "tell whether this node can run a PyTorch job",
     "selftest": "on a known-good node, tell whether this tool is right here",
-    "explain": "name the cause and the fix for an error log",
+    "run": "run a job, and if it fails say whether the node or the job is at fault",
+    "explain": "name the cause, the rank and the fix for a failed job",
     "fleet": "run the check on many hosts over SSH",
     "report": "summarise result records and find outliers",
     "history": "follow each device over many runs, and rank the nodes to pull",

@@ -1,0 +1,1 @@
+"""Put on the job's PYTHONPATH, for its `sitecustomize`."""
