@@ -19,6 +19,7 @@ from pathlib import Path
 import torch
 from checkpoint_conformance import Case, join_group, on_ranks, train_and_save
 from torch import nn
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 CRC_PASS = """
 import pathlib, sys, zlib
@@ -108,6 +109,36 @@ def compare(checkpoint, rounds, least_speedup):
     return all(value <= limit for _, value, limit in targets)
 
 
+def save_rank_files(rank, ranks, rendezvous, folder, times):
+    """What each FSDP2 rank writes with torch.save, for a model of `times` copies."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=ranks)
+    mesh = init_device_mesh("cpu", (ranks,))
+    state = {
+        f"parts.{copy}.{name}": distribute_tensor(value, mesh, [Shard(0)], src_data_rank=None)
+        for copy in range(times)
+        for name, value in HundredMillion().state_dict().items()
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    torch.save(state, folder / f"model_world_size_{ranks}_rank_{rank}.pt")
+
+
+def memory_stays_flat(folder):
+    """Merge FSDP rank files of two sizes, for which DeepSpeed has no merger."""
+    peaks = []
+    for times in (1, 4):
+        source, out = folder / f"fsdp-{times}00M", folder / "out"
+        if not source.exists():
+            on_ranks(save_rank_files, 2, source, times)
+        seconds, peak = measure(["-m", "pytest_accelsmoke", "checkpoint", "merge", source, out])
+        shutil.rmtree(out)
+        peaks.append(peak)
+        print(f"\n{source.name}: merge {seconds:.2f} s, {peak:.0f} MB", end="")
+    growth = peaks[1] / peaks[0]
+    print(f"\n  memory for 4 times the weights {growth:.2f}  (at most 1.25){'' if growth <= 1.25 else '  MISSED'}")
+    return growth <= 1.25
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
@@ -120,11 +151,12 @@ def main():
     for folder, case in ((stage3, Case(3, steps=1)), (stage2, Case(2, "bf16", steps=1))):
         if not (folder / "latest").exists():
             on_ranks(save_hundred_million, 2, case, folder)
-    met = [compare(folder, options.rounds, least_speedup=2) for folder in (stage3, stage2)]
+    met = [compare(folder, options.rounds, least_speedup=2.5) for folder in (stage3, stage2)]
+    met.append(memory_stays_flat(options.folder))
     if not options.small:
         if not (billion / "latest").exists():
             repeat_stage3(stage3, billion, 10)
-        met.append(compare(billion, options.rounds, least_speedup=1))
+        met.append(compare(billion, options.rounds, least_speedup=2.5))
     return int(not all(met))
 
 

@@ -270,12 +270,21 @@ def _unused(gap: KeyGap) -> Iterator[Finding]:
     """from_pretrained drops what it has no place for. That is a fault only if it belongs to the model's layers."""
     if gap.strict or gap.missing or gap.matched is None:
         return
-    stacks = {f".{stack}" for stack in by_layer(gap.matched)}
+    matched = gap.matched
+    stacks = {f".{stack}" for stack in by_layer(matched)}
     modules = {f".{name.rpartition('.')[0]}" for name in gap.matched}
 
     def changes_the_model(name: str) -> bool:
         key = layer_key(name)
         place, places = (f".{key.stack}", stacks) if key else (f".{name.rpartition('.')[0]}", modules)
+        # A `bias` with no weight beside it is the causal mask of GPT-J and its kin.
+        weight = name.removesuffix("bias") + "weight"
+        if (
+            name.endswith(".bias")
+            and weight not in gap.unexpected
+            and not any(each.endswith(weight) for each in matched)
+        ):
+            return False
         # Either side may lack the base model's prefix.
         return bool(_LEARNED.search(name)) and any(other.endswith(place) or _is_below(place, other) for other in places)
 

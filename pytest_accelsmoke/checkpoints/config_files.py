@@ -55,6 +55,10 @@ def find_config_files(checkpoint: Checkpoint) -> dict[str, Path]:
 
 def check_config_files(folder: Path, checkpoint: Checkpoint) -> None:
     """Read each config and tokenizer file of a folder as its loader does, and note the faults in `checkpoint`."""
+    # save_pretrained writes both of these.
+    lacks_config = (folder / "generation_config.json").exists() and not (folder / CONFIG).exists()
+    if lacks_config and any(folder.glob("model*.safetensors")):
+        checkpoint.findings.append(finding("missing-file", CONFIG, folder / CONFIG, fix="Copy it again."))
     for path in config_files_in(folder):
         with checkpoint.noting_damage():
             if path.suffix == ".json":

@@ -200,8 +200,13 @@ def _file_findings(checkpoint: Checkpoint) -> list[CheckpointFinding]:
     file, findings = checkpoint.source, []
     if file is None:
         return []
-    if checkpoint.wrapper and is_loaders_name(file.name):
-        detail = f"{file.name} has them under `{checkpoint.wrapper}`, where from_pretrained does not look"
+    dicts = sorted(
+        {name.partition(".")[0] for name in checkpoint.weights.keys() - checkpoint.entries} & checkpoint.entries
+    )
+    if (checkpoint.wrapper or dicts) and is_loaders_name(file.name):
+        detail = (
+            f"{file.name} has them under `{checkpoint.wrapper or listed(dicts)}`, where from_pretrained does not look"
+        )
         findings.append(finding("nested-state", detail, file, fix=f"Save that entry alone as {file.name}."))
     elif checkpoint.wrapper:
         findings.append(

@@ -68,6 +68,7 @@ def with_gathered(
     report = command(folder)
     report.findings = found.findings + [_with_host(each, sources) for each in report.findings]
     report.details |= details
+    report.not_checked.append("files on the hosts other than the ranks' shards and the configs: they are not gathered")
     if report.ok and not options.keep_staging:
         shutil.rmtree(folder)
         with suppress(OSError):  # It may hold another tag.

@@ -12,6 +12,7 @@ from pytest_accelsmoke.checkpoints.config_files import is_config_file
 from pytest_accelsmoke.checkpoints.findings import finding
 from pytest_accelsmoke.checkpoints.formats.deepspeed_names import is_deepspeed_name, name_of, role_of
 from pytest_accelsmoke.checkpoints.formats.distributed import METADATA
+from pytest_accelsmoke.checkpoints.formats.file_names import LIGHTNING_META, rank_name
 from pytest_accelsmoke.checkpoints.keys import listed, number_ranges
 from pytest_accelsmoke.errors import InputError
 from pytest_accelsmoke.fleet.ssh import Reply, run_on_hosts
@@ -135,13 +136,15 @@ def _view(reply: Reply) -> HostView:
 
 
 def _is_shard(name: str) -> bool:
-    return is_deepspeed_name(name) or name == METADATA or bool(_CHUNK_FILE.fullmatch(name))
+    return is_deepspeed_name(name) or name in (METADATA, LIGHTNING_META) or _rank_of(name) is not None
 
 
 def _rank_of(name: str) -> int | None:
     """The rank whose weights are in this file. Model files do not count: the weights are with the optimizer."""
     if match := _CHUNK_FILE.fullmatch(name):
         return int(match[1])
+    if ranked := rank_name(name):
+        return ranked[1]
     role = role_of(name)
     return role.rank if role and role.kind == "optimizer" else None
 
@@ -207,5 +210,7 @@ def _gaps(hosts: list[HostView]) -> list[Finding]:
     sample = next(name for name in names if _rank_of(name) is not None)
     role = role_of(sample)
     first = name_of(role._replace(rank=gaps[0]), sample.startswith("bf16_")) if role else f"__{gaps[0]}_0.distcp"
+    if ranked := rank_name(sample):
+        first = ranked[0].name_of(gaps[0])
     detail = f"no host has rank {number_ranges(gaps)}, beginning with {first}"
     return [finding("missing-file", detail, Path(first), fix="Add the host that wrote it to HOSTS, or bring it back.")]

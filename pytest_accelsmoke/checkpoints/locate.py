@@ -27,7 +27,7 @@ from pytest_accelsmoke.checkpoints.formats.file_names import (
     is_index_name,
     is_loaders_name,
     is_shard_name,
-    named_step,
+    last_number,
     rank_name,
     state_kind,
     weights_name,
@@ -200,7 +200,7 @@ def _main_file(folder: Path, whole: list[Path]) -> Path:
     if is_loaders_name(whole[0].name):
         return whole[0]
     candidates = [path for path in whole if is_index_name(path.name)] or whole
-    if len(candidates) > 1 and is_step_folder(folder) and all(named_step(path.name) is None for path in candidates):
+    if len(candidates) > 1 and is_step_folder(folder) and all(last_number(path.name) is None for path in candidates):
         return min(candidates, key=lambda path: (not _MAIN_FILE.match(path.name), len(path.name)))
     if len(candidates) > 1:
         raise RunFolder(f"{folder} holds several checkpoints; name one of {listed([p.name for p in candidates])}")

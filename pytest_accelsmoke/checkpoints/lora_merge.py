@@ -8,7 +8,6 @@ import numpy as np
 from pytest_accelsmoke.checkpoints.adapters import ADAPTER_CONFIG, PEFT_PREFIX, LoraConfig, is_lora, lora_pairs
 from pytest_accelsmoke.checkpoints.config_files import CONFIG, find_config_files, is_saved_adapter, read_config
 from pytest_accelsmoke.checkpoints.findings import Damage
-from pytest_accelsmoke.checkpoints.keys import fold, listed
 from pytest_accelsmoke.checkpoints.quantization import quantized_layers
 from pytest_accelsmoke.checkpoints.streaming import MAX_THREADS, Piece
 from pytest_accelsmoke.checkpoints.tensors import Checkpoint, Tensor
@@ -67,7 +66,7 @@ def apply_adapter(adapter: Checkpoint, base: Checkpoint) -> dict[str, Update]:
     }
     others = [name for name in whole if ".lora_" in name or "token_adapter" in name]
     if not is_lora(config.settings) or others or config.settings.get("alora_invocation_tokens"):
-        what = f"has {listed(fold(others), 3)}, which plain LoRA has not" if others else "is not of plain LoRA"
+        what = f"has {others[0]}, which plain LoRA has not" if others else "is not of plain LoRA"
         raise Damage("unsupported-layout", file, what, fix=_WITH_PEFT)
     if base.components or quantized_layers(base.weights):
         raise Damage("unsupported-layout", base.path, "is quantized or has several models", fix=_WITH_PEFT)

@@ -131,6 +131,11 @@ def _without_own_prefix(keys: list[str], config: dict[str, Any], plan: Plan) -> 
     if "model_type" in config and not adapter_names(keys):
         prefix = _attribute_prefix(names.values(), (*_BASE_MODELS, str(config["model_type"]).replace("-", "_")))
         names = {name: short.removeprefix(prefix) for name, short in names.items()}
+        shared = shared_prefixes(names.values())
+        own = (*_BASE_MODELS, *str(config["model_type"]).split("_")[:1], "text_model", "vision_model")
+        if shared and not shared[0].startswith(own):
+            advice = "if that is a wrapper's, from_pretrained needs --strip-prefix; `fit` tells"
+            plan.remarks.append(f"all keys start with `{shared[0]}`; {advice}")
     if changed := next((name for name in keys if names[name] != name), None):
         example = f"{changed} is written as {names[changed]}"
         plan.remarks.append(f"a wrapper's prefix is taken off the keys, so {example}; --keep-prefix leaves it")

@@ -40,7 +40,7 @@ def library(name: str, hint: str = INSTALL_HINT) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise InputError(f"fit needs {name} ({error}); {hint}") from None
+        raise InputError(f"building the model needs {name} ({error}); {hint}") from None
 
 
 @contextmanager

@@ -75,7 +75,7 @@ def _state_dict_gap(model: Any, weights: Mapping[str, Tensor], by_names: KeyGap)
         loadable = {name: each for name, each in weights.items() if name not in gap.mismatched and not _is_extra(name)}
         try:
             outcome = model.load_state_dict(meta_tensors(loadable), strict=False)
-            gap.missing = set(outcome.missing_keys) & shapes.keys() - gap.matched if gap.matched else gap.missing
+            gap.missing = set(outcome.missing_keys) & gap.missing
             gap.unexpected = set(outcome.unexpected_keys)
             gap.matched = shapes.keys() - gap.missing
         except Exception as error:

@@ -29,8 +29,8 @@ _PART = re.compile(
 _CACHE_SCALE = re.compile(r"\.([qkv]|kv|prob|weight|input)_(scale|zero_point)$")
 # A part that shows a scheme, with the parts that must then be there too.
 _NEEDS = {
-    "qweight": ("scales",),
-    "qzeros": ("qweight",),
+    "qweight": (),
+    "qzeros": ("qweight", "scales"),
     "weight_packed": ("weight_scale",),
     "weight_shape": ("weight_packed",),
     "weight.absmax": ("weight", "weight.quant_map", "weight.quant_state"),
@@ -76,7 +76,7 @@ def check_quantized(weights: dict[str, Tensor], need_scales: bool = False) -> It
     layers = quantized_layers(weights)
     usual: dict[str, set[str]] = defaultdict(set)
     for layer in layers:
-        usual[_role(layer)] |= layer.keys.keys() & {"weight_scale", "weight_scale_inv", "qzeros"}
+        usual[_role(layer)] |= layer.keys.keys() & {"weight_scale", "weight_scale_inv", "scales", "qzeros"}
     lacking = []
     for layer in layers:
         needed = {part for own in layer.keys for part in _NEEDS.get(own, ())}

@@ -1,6 +1,6 @@
 """Whether a checkpoint is whole, with all that a resume reads beside it."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 from pytest_accelsmoke.checkpoints.findings import (
@@ -11,13 +11,13 @@ from pytest_accelsmoke.checkpoints.findings import (
     finding,
     in_folder,
 )
-from pytest_accelsmoke.checkpoints.folders import RunFolder
+from pytest_accelsmoke.checkpoints.folders import RunFolder, weight_files
 from pytest_accelsmoke.checkpoints.formats.deepspeed_names import role_of
 from pytest_accelsmoke.checkpoints.formats.file_names import is_loaders_name, rank_name
 from pytest_accelsmoke.checkpoints.keys import absent_blocks, listed
 from pytest_accelsmoke.checkpoints.report import Report, described, facts, faultless
 from pytest_accelsmoke.checkpoints.resume.saved_step import SavedStep, open_step
-from pytest_accelsmoke.checkpoints.resume.steps import find_steps
+from pytest_accelsmoke.checkpoints.resume.steps import find_steps, is_one_checkpoint
 from pytest_accelsmoke.errors import InputError
 from pytest_accelsmoke.results import Finding, Inspection
 from pytest_accelsmoke.text import counted
@@ -92,18 +92,20 @@ def _quick_report(path: Path) -> Report:
     report = latest(path, quick=True)
     if report.ok:
         report.not_checked.append(f"the other steps: {report.details['path']} is the one to resume from")
-        return report
-    skipped = report.details["skipped"]
-    unread = all(set(each["codes"]) == {"unsupported-layout"} for each in skipped)
-    try:
-        # Weights alone are enough for a job that does not resume, such as a finished model beside its steps.
-        return verify(Path(skipped[0]["path"]) if unread and skipped else path, quick=True)
-    except RunFolder:
-        return report
+    elif all(set(each["codes"]) == {"unsupported-layout"} for each in report.details["skipped"]):
+        report = verify(Path(report.details["skipped"][0]["path"]), quick=True)
+    if any(is_loaders_name(file.name) for file in weight_files(path)):
+        # A finished model lies beside its steps. The job may want either, and only the model must be whole.
+        model = verify(path, quick=True)
+        steps = [replace(found, severity="warn") if found.severity == "fail" else found for found in report.findings]
+        return replace(
+            model, findings=model.findings + steps, not_checked=sorted({*model.not_checked, *report.not_checked})
+        )
+    return report
 
 
 def _has_steps(folder: Path) -> bool:
     try:
-        return any(find_steps(folder))
+        return not is_one_checkpoint(folder) and any(find_steps(folder))
     except OSError:
         return False

@@ -24,7 +24,7 @@ _STARTS_AT_ZERO = re.compile(
     r"(?-i:(?<!embedding)_B\b|embedding_A)|lora[._]?(b|up)\b|adapter.*(up|out)|oft_|hada_|lokr_|shira|vera_"
     r"|zero|controlnet|ada_?ln|modulation|gate\.weight|router|bbox|reg_conf|refpoint|sampling_offsets|attention_weights"
     r"|(^|\.)(\w*(?<!lm_)heads?|classifier|score|final_\w+|proj_out|conv_out|(pre|post)process_conv|(before|after)_proj)\."
-    r"|mm_input_projection|bias|mask|_tokens?$|(^|[._])pos|rope|rotary|cache|queue|running_|filter",
+    r"|mm_input_projection|bias|mask|_tokens?$|pos_?embed_input|(^|[._])pos(?!.*weight$)|rope|rotary|cache|queue|running_|filter",
     re.IGNORECASE,
 )
 _LEARNED = re.compile(r"(weight|kernel|_proj|weight_[ih]h_l\d+|weight_packed|weight_v|embedding_B)$")
@@ -152,4 +152,6 @@ def _holes(tensor: Tensor, runs: list[tuple[int, int, Path]]) -> list[tuple[int,
     width = tensor.shape[-1]
     if len(long) > 1 and all(stop - start <= row for start, stop, _ in long):
         return []
+    # A table of sines starts with half a row of zeros.
+    long = [run for run in long if run[:2] != (0, width // 2)]
     return [((stop - start) * size, path) for start, stop, path in long if start % width or stop % width]

@@ -144,3 +144,8 @@ def test_a_tied_embedding_that_was_written_twice_equals_one_stored_once(run, dif
     head[-1, -1] += 1
     diff(once, once | {"lm_head.weight": head}).assert_fault("only-in-b", "lm_head.weight")
     diff(once, once | {"fc2.weight": torch.eye(4)}).assert_fault("only-in-b", "fc2.weight")
+
+
+def test_two_models_in_one_file_are_both_compared(diff):
+    a = {"encoder": weights(), "head": {"weight": torch.ones(2)}}
+    diff(a, a | {"head": {"weight": torch.zeros(2)}}).assert_fault("values-differ", "head.weight")

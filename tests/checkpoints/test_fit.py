@@ -155,6 +155,9 @@ def test_nested_weights_fail_only_under_the_name_that_from_pretrained_loads(run,
     fit_llama({"net": llama.state_dict(), "epoch": 3}).assert_fault("nested-state", "`net`")
     wrapped = fit_llama({"state_dict": prefixed("lm.", llama.state_dict())})
     assert wrapped.codes == ["nested-state", "key-prefix"]
+    in_parts = {"model": llama.model.state_dict(), "lm_head": llama.lm_head.state_dict()}
+    assert fit_llama(in_parts).codes[0] == "nested-state"
+    assert fit_llama({"a": llama.state_dict(), "b": llama.state_dict()}).codes[0] == "nested-state"
     own_name = run("fit", saved(tmp_path / "last.pt", {"net": llama.state_dict(), "epoch": 3}))
     assert (own_name.status, own_name.codes) == (0, ["load-hint"])
 
@@ -192,7 +195,7 @@ def test_unused_keys_are_a_fault_only_inside_the_models_layers(fit_llama, llama)
         "vision.proj.weight": torch.ones(2, 2),
         "model.layers.0.input_layernorm.num_batches_tracked": torch.ones(1),
     }
-    result = fit_llama(llama.state_dict() | extras)
+    result = fit_llama(llama.state_dict() | extras | {"model.layers.0.self_attn.bias": torch.ones(1, 1, 4, 4)})
     assert (result.status, result.codes) == (0, ["stale-buffers", "unused-keys"])
     biases = {f"model.layers.{layer}.self_attn.q_proj.bias": torch.ones(16) for layer in range(4)}
     fit_llama(llama.state_dict() | biases).assert_fault("unexpected-keys", "q_proj.bias")

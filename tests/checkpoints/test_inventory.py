@@ -63,3 +63,13 @@ def test_an_odd_host_stops_a_strict_gather_only(host, odd, words):
         (found,) = take_inventory(replies, None, None, lenient).findings
         assert (found.code, found.severity) == ("odd-host", severity)
         assert words in found.message
+
+
+def test_one_file_for_each_fsdp_rank():
+    def host(name, *ranks):
+        lines = ["@folder /actor", *(f"@file 9 ./model_world_size_4_rank_{rank}.pt" for rank in ranks)]
+        return Reply(name, 0, "\n".join(lines), "", 0)
+
+    assert len(take_inventory([host("a", 0, 1), host("b", 2, 3)], None, 2, lenient=False).sources()) == 4
+    (found,) = take_inventory([host("a", 0, 1), host("b", 3)], None, None, lenient=False).findings
+    assert "model_world_size_4_rank_2.pt" in found.message

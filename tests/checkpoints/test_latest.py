@@ -179,3 +179,28 @@ def test_each_name_of_a_variant_reads_back(stem, variant):
     names = [f"{stem}{mark}.bin", f"{stem}{mark}-00001-of-00002.bin", f"{stem}-00001-of-00002{mark}.bin"]
     names += [f"{stem}.bin.index{mark}.json", f"{stem}.bin{mark}.index.json"]
     assert {weights_name(name)[:2] for name in names} == {(f"{stem}.bin", variant)}
+
+
+def test_numbered_parts_of_one_checkpoint_are_no_steps(latest, tmp_path):
+    step = save_trainer_step(tmp_path, 8)
+    dcp.save({"model": weights()}, checkpoint_id=step / "pytorch_model_fsdp_0")
+    cut(step / "trainer_state.json")
+    assert [found.code for found in inspect_checkpoint(step).findings] == ["cut-off-file"]
+
+
+def test_a_run_folder_that_is_named_by_a_job_number(run, tmp_path):
+    step = save_trainer_step(tmp_path / "123456", 8)
+    (step.parent / "final").mkdir()
+    saved(step.parent / "final" / "model.safetensors", weights())
+    assert run("latest", step.parent).json["path"] == str(step)
+
+
+def test_the_readiness_run_needs_a_finished_model_whole_and_only_warns_of_its_steps(tmp_path):
+    cut(save_trainer_step(tmp_path, 8) / "optimizer.pt")
+    model = saved(tmp_path / "model.safetensors", weights())
+    assert {found.severity for found in inspect_checkpoint(tmp_path).findings} == {"warn"}
+    save_trainer_step(tmp_path, 12)
+    cut(model)
+    assert [(found.code, found.severity) for found in inspect_checkpoint(tmp_path).findings] == [
+        ("cut-off-file", "fail")
+    ]

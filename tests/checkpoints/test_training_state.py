@@ -171,3 +171,9 @@ def test_a_scripts_own_files(run, tmp_path):
     assert all(name in " ".join(result.json["not_checked"]) for name in ("rng.pkl", "args.pt"))
     saved(tmp_path / "ema.pt", weights() | {"gain": torch.tensor([torch.nan])})
     run("verify", tmp_path).assert_fault("non-finite", "ema.pt")
+
+
+def test_a_config_that_was_lost_beside_its_generation_config(run, tmp_path):
+    saved(tmp_path / "model.safetensors", weights())
+    (tmp_path / "generation_config.json").write_text("{}")
+    run("verify", tmp_path).assert_fault("missing-file", "config.json")

@@ -65,6 +65,9 @@ HEALTHY = {
     "new input channels": model(**{"conv.weight": torch.cat([torch.rand(3, 200), torch.zeros(3, 300)], 1)}),
     "pruned": model(**{"fc.weight": torch.rand(99, 99).where(torch.rand(99, 99) > 0.97, 0)}),
     "identity and triangle": model(**{"a.weight": torch.eye(150), "b.weight": torch.ones(140, 140).tril()}),
+    "sines": model(
+        **{"embed_positions.weight": torch.arange(9.0).outer(torch.ones(300)).index_fill(1, torch.arange(150, 300), 1)}
+    ),
     "a buffer": model(memory=torch.zeros(30, 50)),
 }
 

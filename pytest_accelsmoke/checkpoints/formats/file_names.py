@@ -14,6 +14,7 @@ LOADER_NAMES = (
     "adapter_model.bin",
 )
 TRAINING_ARGS = "training_args.bin"
+LIGHTNING_META = "meta.pt"
 
 # A variant such as `fp16` stands before or after a shard's numbers, and before or after `index`, by release.
 _WEIGHTS = re.compile(

@@ -90,12 +90,14 @@ def _only_holder(keys: list[Key], depth: int) -> str | None:
     # Dotted names show that this level is the state dict itself, and that what is nested is some extra state.
     if any("." in name or name in ("weight", "bias") for name in beside):
         return None
-    holders = {key[depth] for key in nested if set(key[depth + 1 : -1]) & set(WRAPPERS)}
-    if not holders and not beside and all(len(key) == depth + 2 for key in nested):
-        holders = {key[depth] for key in nested}
-    elif not holders and len({key[:-1] for key in nested if "." in key[-1]}) == 1:
-        holders = {key[depth] for key in nested if "." in key[-1]}
-    return holders.pop() if len(holders) == 1 else None
+    holders = {key[depth] for key in nested if "." in key[-1] or key[-1] == "weight"} or {key[depth] for key in nested}
+    if len(holders) != 1:
+        return None
+    (holder,) = holders
+    own = [key for key in nested if key[depth] == holder]
+    is_state_dict = all(len(key) == depth + 2 for key in own) and len(own) == len(keys)
+    has_one_below = any("." in key[-1] or set(key[depth + 1 : -1]) & set(WRAPPERS) for key in own)
+    return holder if is_state_dict or has_one_below else None
 
 
 def pick_weights(keys: list[Key], checkpoint: Checkpoint) -> dict[Key, str]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from pytest_accelsmoke.checkpoints.findings import finding
 from pytest_accelsmoke.checkpoints.folders import is_distributed, tags_in
-from pytest_accelsmoke.checkpoints.formats.file_names import TRAINING_ARGS
+from pytest_accelsmoke.checkpoints.formats.file_names import LIGHTNING_META, TRAINING_ARGS
 from pytest_accelsmoke.checkpoints.formats.opening import read_json, reading
 from pytest_accelsmoke.checkpoints.formats.pickles import Stub
 from pytest_accelsmoke.checkpoints.formats.sharded import weights_only_finding
@@ -14,7 +14,6 @@ from pytest_accelsmoke.checkpoints.resume.training_state import TrainingState, n
 from pytest_accelsmoke.checkpoints.tensors import Checkpoint
 
 TRAINER_STATE = "trainer_state.json"
-LIGHTNING_META = "meta.pt"
 MAX_PROCESSES = 100_000
 
 # The Trainer passes each key of its state to a dataclass, so another one stops the resume. Later releases may add some.

@@ -6,13 +6,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from pytest_accelsmoke.checkpoints.config_files import CONFIG
 from pytest_accelsmoke.checkpoints.findings import any_failure, by_importance, finding
-from pytest_accelsmoke.checkpoints.folders import holds_ranks, is_step_folder, weight_files
+from pytest_accelsmoke.checkpoints.folders import holds_ranks
 from pytest_accelsmoke.checkpoints.formats.file_names import state_kind
 from pytest_accelsmoke.checkpoints.keys import listed
 from pytest_accelsmoke.checkpoints.report import Report
 from pytest_accelsmoke.checkpoints.resume.saved_step import SavedStep, open_step
-from pytest_accelsmoke.checkpoints.resume.steps import find_steps, newest_first
+from pytest_accelsmoke.checkpoints.resume.steps import find_steps, is_one_checkpoint, newest_first
 from pytest_accelsmoke.checkpoints.verify import verify_step
 from pytest_accelsmoke.errors import InputError
 from pytest_accelsmoke.results import Finding
@@ -26,10 +27,7 @@ class _Run:
     def __init__(self, folder: Path) -> None:
         self.outline = cache(self._outline)
         try:
-            is_one_step = holds_ranks(folder) or (is_step_folder(folder) and (folder / "latest").is_file())
-            paths = [] if is_one_step else list(find_steps(folder))
-            if not paths and (is_one_step or (is_step_folder(folder) and weight_files(folder))):
-                paths = [folder]
+            paths = [folder] if is_one_checkpoint(folder) else list(find_steps(folder))
         except OSError as error:
             raise InputError(f"cannot read {error.filename or folder}: {error.strerror}") from None
         self.steps = newest_first(paths, lambda path: step.number if (step := self.outline(path)) else None)
@@ -63,7 +61,7 @@ class _Run:
         usual = set.intersection(*(each.contents for each in before))
         # Somebody may have exported weights into one older step.
         if len(before) < STEPS_COMPARED and step.has_optimizer and (step.path / "trainer_state.json").exists():
-            usual = {name for name in usual if state_kind(Path(name).name)}
+            usual = {name for name in usual if state_kind(Path(name).name) or name == CONFIG}
         lacking = sorted(usual - step.contents)
         return f"it has no {listed(lacking)}, as {before[0].path.name} has" if lacking else None
 

@@ -4,15 +4,15 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pytest_accelsmoke.checkpoints.config_files import check_config_files, check_saved_adapter
+from pytest_accelsmoke.checkpoints.config_files import CONFIG, check_config_files, check_saved_adapter
 from pytest_accelsmoke.checkpoints.findings import any_failure, finding, in_folder
 from pytest_accelsmoke.checkpoints.folders import PIPELINE_INDEX, subfolders
-from pytest_accelsmoke.checkpoints.formats.file_names import last_number, state_kind
+from pytest_accelsmoke.checkpoints.formats.file_names import LIGHTNING_META, last_number, state_kind
 from pytest_accelsmoke.checkpoints.formats.state_dicts import recorded_step
 from pytest_accelsmoke.checkpoints.keys import listed
 from pytest_accelsmoke.checkpoints.locate import folders_beside, is_part_of_a_save, open_checkpoint
 from pytest_accelsmoke.checkpoints.quantization import check_quantized
-from pytest_accelsmoke.checkpoints.resume.frameworks import LIGHTNING_META, check_framework
+from pytest_accelsmoke.checkpoints.resume.frameworks import check_framework
 from pytest_accelsmoke.checkpoints.resume.training_state import (
     TrainingState,
     add_other_models,
@@ -65,6 +65,7 @@ class SavedStep:
         paths = [path for state in self.states for path in state.paths if state_kind(path.name)]
         paths += [model.path for state in self.states for model in state.models]
         paths += [part.source or part.path for part in list(self.checkpoint.components.values()) or [self.checkpoint]]
+        paths += [self.path / CONFIG] if (self.path / CONFIG).is_file() else []
         folder = self.path if self.path.is_dir() else self.path.parent
         inside = [path.relative_to(folder) for path in paths if path != self.path and path.is_relative_to(folder)]
         # The number of ranks, and with it the numbers in the names, may change within a run.

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from pytest_accelsmoke.checkpoints.folders import holds_ranks, model_folders, weight_files
+from pytest_accelsmoke.checkpoints.folders import PIPELINE_INDEX, holds_ranks, model_folders, weight_files
 from pytest_accelsmoke.checkpoints.formats.file_names import (
     WEIGHT_SUFFIXES,
     is_loaders_name,
@@ -21,7 +21,20 @@ MAX_DEPTH = 3
 _CONTAINER = re.compile(r"checkpoints?|ckpts?|lightning_logs|version_\d+")
 # A save that is still to be renamed, or that its framework has marked as not finished.
 _UNFINISHED = re.compile(r"^\.|(^|[._-])(tmp|temp|partial|incomplete|unfinished)([._-]|$)")
+_RANDOM_STATE = re.compile(r"rng_state(_\d+)?\.pth|random_states_\d+\.pkl")
 _ROLLING = re.compile(r"(last|latest|checkpoint|ckpt|snapshot|final)\b", re.IGNORECASE)
+
+
+def is_one_checkpoint(folder: Path) -> bool:
+    """Tell a step or a model from a run's folder. Either may have numbered files and folders in it."""
+    if holds_ranks(folder) or (folder / PIPELINE_INDEX).exists() or folder.resolve().suffix == ".ckpt":
+        return True
+    if any(_RANDOM_STATE.fullmatch(path.name) for path in folder.iterdir()):
+        return True
+    steps = list(find_steps(folder))
+    if any(named_step(path.name) is not None or path.suffix == ".ckpt" for path in steps):
+        return False
+    return _holds_one_checkpoint(folder) or bool(model_folders(folder) or (weight_files(folder) and not steps))
 
 
 def find_steps(folder: Path, depth: int = 0) -> Iterator[Path]:
