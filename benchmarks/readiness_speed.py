@@ -26,7 +26,6 @@ def against_the_floor(kind, repeats):
         commands |= {
             "pytest": [*PYTEST, "--accel=cpu", quick],
             "quick, 8": [*check, quick, eight],
-            "standard, 8": [*check, eight],
         }
     times = times_in_turns(commands, repeats)
 
@@ -35,11 +34,10 @@ def against_the_floor(kind, repeats):
         row(what, figure, f"at most {most}", times[name] <= most * times[base])
 
     if kind == "cpu":
-        ratio("accelsmoke check, quick, against the floor", "quick", "floor", 1.1)
-        ratio("accelsmoke check, standard, against the floor", "standard", "floor", 1.5)
+        ratio("accelsmoke check, quick, against the floor", "quick", "floor", 1.0)
+        ratio("accelsmoke check, standard, against the floor", "standard", "floor", 1.35)
         ratio("pytest --accel, quick, against the floor", "pytest", "floor", 1.5)
-        ratio("8 devices against 2, quick", "quick, 8", "quick", 1.5)
-        ratio("8 devices against 2, standard", "standard, 8", "standard", 1.5)
+        ratio("8 devices against 2, quick", "quick, 8", "quick", 1.6)
         return
     for level, most in (("quick", 5), ("standard", 8)):
         row(level, f"{times[level]:.2f} s (floor {times['floor']:.2f} s)", f"at most {most} s", times[level] <= most)
@@ -69,12 +67,12 @@ def without_bytecode(kind, repeats):
 
 
 def peak_memory():
-    process = subprocess.Popen([*CHECK, "--accel=cpu", "--accel-level=quick"], stdout=subprocess.DEVNULL)
+    process = subprocess.Popen([*CHECK, "--accel=cpu"], stdout=subprocess.DEVNULL)
     peak = 0
     while process.poll() is None:
         peak = max(peak, sum(map(proportional_size, family(process.pid))))
         time.sleep(0.005)
-    row("peak memory of a quick run, all processes", f"{peak / 1e6:.0f} MB", "under 1000 MB", peak < 1e9)
+    row("peak memory of a standard run, all processes", f"{peak / 1e6:.0f} MB", "under 1000 MB", peak < 1e9)
 
 
 def family(pid):

@@ -25,9 +25,9 @@ CODES = {
     "internal-error": Code(False, 3, spreads=True),
     **_each("nothing-checked drill-missed", Code(False, 5)),
     **_each("wrong-result cpu-fallback device-busy", Code(False, spreads=True)),
-    **_each("hang crash device-error import-failed site-check", Code(False)),
+    **_each("hang crash device-error import-failed site-check replay-failed", Code(False)),
     **_each("no-accelerator no-device device-lost device-missing too-few-devices", Code(False)),
-    **_each("slow slows-when-hot baseline-unused compile-failed device-shared memory-short"),
+    **_each("slow slows-when-hot baseline-unused compile-failed device-shared memory-short kernel-unrepeatable"),
     **_each("group-teardown worker-left test-failed site-warning"),
     # Across nodes
     **_each("node-fails node-slow node-differs link-fails link-slow group-fails group-slow group-not-whole"),

@@ -44,11 +44,12 @@ OPTIONS = (
     Option("--accel-path", "DIR", "a folder that the job needs: it must answer and have room", repeats=True),
     Option("--accel-checkpoint", "PATH", "verify the job's checkpoint, from its indexes", repeats=True),
     Option("--accel-checks", "DIR", "also run this folder's pytest tests, isolated, and count them in the verdict"),
+    Option("--accel-replay", "FILE.py:FUNCTION", "also judge each operation of your own step, FUNCTION(device)"),
     Option("--accel-group", None, "also check across the nodes that torchrun or srun started together"),
     Option(
         "--accel-inject",
         "FAULT@DEVICE",
-        "a drill: plant wrong-value, bit-flip, nan, hang, crash, slow or collective, as in wrong-value@cpu:1",
+        "a drill: plant wrong-value, bit-flip, nan, hang, crash, slow, collective or op:NAME, as in nan@cpu:1",
         repeats=True,
     ),
 )

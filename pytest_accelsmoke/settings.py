@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from pytest_accelsmoke.backends.base import Unusable
 from pytest_accelsmoke.backends.registry import backend_for, built_in_kinds, parse_kind
-from pytest_accelsmoke.checks.spec import LEVELS
+from pytest_accelsmoke.checks.spec import LEVELS, UsersStep
 from pytest_accelsmoke.codes import CODES, code_of
 from pytest_accelsmoke.dtypes import SHORT_NAMES, short_name
 from pytest_accelsmoke.errors import InputError
@@ -59,6 +59,7 @@ class Settings:
     checks: Path | None = None
     group: bool = False
     drills: tuple[Drill, ...] = ()
+    replay: UsersStep | None = None
 
     def check_limit(self, compiles_first: bool) -> float:
         if self.timeout is not None:
@@ -130,6 +131,7 @@ def parse_settings(given: Mapping[str, Given]) -> Settings:
         checks=next(iter(source.paths("accel_checks")), None),
         group=bool(source.one("accel_group", _switch)),
         drills=tuple(source.each("accel_inject", _drill)),
+        replay=source.one("accel_replay", lambda text: _users_step(text, given["accel_replay"].base)),
     )
     if both := settings.ignore & settings.escalate:
         raise InputError(f"{min(both)} is both ignored and escalated")
@@ -262,5 +264,19 @@ def _escalatable(code: str) -> str:
 def _drill(text: str) -> Drill:
     fault, _, device = text.lower().partition("@")
     if not re.fullmatch(r"[a-z][\w-]*:[0-9]{1,6}", device):
-        raise InputError(f"{text!r} is not FAULT@DEVICE, as in wrong-value@cpu:1; the faults are {', '.join(FAULTS)}")
-    return Drill(_choice(fault, FAULTS), device)
+        raise InputError(
+            f"{text!r} is not FAULT@DEVICE, as in wrong-value@cpu:1; the faults are {', '.join(FAULTS)}, op:NAME"
+        )
+    if re.fullmatch(r"op:\w[\w.:]{0,199}", fault):
+        return Drill(fault, device)
+    if fault.partition(":")[0] == "op":
+        raise InputError(f"{text!r} names no operation; give one as in op:softmax@{device}")
+    return Drill(_choice(fault, (*FAULTS, "op:NAME")), device)
+
+
+def _users_step(text: str, base: Path | None) -> UsersStep:
+    path, _, function = text.strip().rpartition(":")
+    path = path.removesuffix(":")  # As pytest names a test.
+    if not path or not function.isidentifier():
+        raise InputError(f"{text!r} is not FILE.py:FUNCTION, as in train.py:step")
+    return UsersStep(_path(path, base), function, working_folder())

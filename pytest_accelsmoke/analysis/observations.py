@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from pytest_accelsmoke.analysis.trace import Trace
 from pytest_accelsmoke.results import Finding, Inspection, Outcome
 
 # What a worker's step may be waiting for: its imports, whose time does not count; a device or a driver that is being
@@ -61,6 +62,8 @@ class Result:
     # Its time limit; and of its comparisons the closest call, as the share of the tolerance used and that tolerance.
     limit: float | None = None
     closest_call: tuple[float, float] | None = None
+    # What a check that is judged beside its siblings has seen. The result is not final while it has one.
+    trace: Trace | None = None
 
     @classmethod
     def skipped(cls, reason: str) -> "Result":

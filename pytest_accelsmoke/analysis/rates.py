@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from pytest_accelsmoke.analysis import floors
 from pytest_accelsmoke.analysis.blame import blame_node
 from pytest_accelsmoke.metrics import judged_rates, metric_of
 from pytest_accelsmoke.results import Device, Finding, Record
@@ -21,7 +22,7 @@ _LINK_SHARE, _HOST_SHARE = 0.6, 0.6
 # Healthy: about 85% of the memory's peak, and 70% of the link's.
 _MEMORY_PEAK_SHARE, _LINK_PEAK_SHARE = 0.5, 0.3
 
-_OWN_LINK = "its link"
+_OWN_LINK, _FLOOR = "its link", "the floor for"
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,16 @@ class Subject:
     metrics: Mapping[str, float]
     facts: DeviceFacts
     is_host: bool = False
+    multiprocessors: int | None = None
 
     @property
     def model(self) -> str | None:
         return self.device.name if self.device else None
+
+    @property
+    def known_model(self) -> str | None:
+        """Its section in the table of floors."""
+        return None if self.is_shared or self.model is None else floors.model_of(self.model, self.multiprocessors)
 
     @property
     def is_shared(self) -> bool:
@@ -85,15 +92,25 @@ def shortfalls(check: str, subjects: Sequence[Subject], baseline: Record | None)
             for expected, share, source in _expectations(check, metric, subject, subjects, baseline):
                 if rate < share * expected:
                     stands_out = rate < _share(metric, subject) * fastest and fastest >= share * expected
+                    stands_out = stands_out and not source.startswith(_FLOOR)
                     short.append(Shortfall(device, metric, rate, expected, source, stands_out))
         if short:
-            found.append(min(short, key=lambda one: (not one.is_certain, one.rate / one.expected)))
+            found.append(
+                min(short, key=lambda one: (not one.is_certain, not one.has_faster_sibling, one.rate / one.expected))
+            )
     return found
 
 
 def can_be_judged(check: str, subject: Subject, subjects: Sequence[Subject], baseline: Record | None) -> bool:
     """Whether each of the subject's rates has something to be compared with."""
     return all(any(_expectations(check, name, subject, subjects, baseline)) for name in judged_rates(subject.metrics))
+
+
+def without_floors(subject: Subject) -> list[str]:
+    """Return a line for the record if this is a whole accelerator of a model that the table of floors lacks."""
+    if subject.is_shared or subject.model is None or subject.known_model:
+        return []
+    return [f"speed floors: {subject.model} has no floor, so devices that are all equally slow pass"]
 
 
 def baseline_rate(baseline: Record, check: str, metric: str, model: str | None) -> float | None:
@@ -121,6 +138,9 @@ def _expectations(
         yield subject.facts.memory_peak_gbps, _MEMORY_PEAK_SHARE, "its bus width and clock"
     if metric_of(metric).bound == "host link" and subject.facts.link_peak_gbps:
         yield subject.facts.link_peak_gbps, _LINK_PEAK_SHARE, _OWN_LINK
+    alike = sum(other.model == subject.model for other in subjects)
+    if subject.known_model and (floor := floors.floor_of(subject.known_model, check, metric, alike)):
+        yield floor.rate, 1.0, f"{_FLOOR} the {floor.model}, of which a healthy one reaches up to {floor.figure:g}"
 
 
 def _share(metric: str, subject: Subject) -> float:

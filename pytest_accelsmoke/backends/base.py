@@ -10,6 +10,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pytest_accelsmoke.analysis.trace import Kernels
 from pytest_accelsmoke.dtypes import SHORT_NAMES
 from pytest_accelsmoke.host.readings import Monitor, Needs
 from pytest_accelsmoke.host.variables import Switch
@@ -43,6 +44,13 @@ class Traits:
     reaches_peers: bool = True
     # The torch.compile back end that jobs use here; None where there is none.
     compiler: str | None = "inductor"
+    # Operations are gathered into graphs, each of which is compiled, so a check must keep to few graphs.
+    is_lazy: bool = False
+    # Devices of one name owe the same bits only if they have as many. None where the device does not tell.
+    multiprocessors: int | None = None
+    kernels: Kernels = field(default_factory=Kernels)
+    # The ids of the checks in `test_sharding.py` that its library cannot run, each with the reason.
+    lacks: Mapping[str, str] = field(default_factory=dict, hash=False)
 
 
 @dataclass

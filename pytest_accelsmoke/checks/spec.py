@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from pytest_accelsmoke.analysis.observations import Proof, Waits
@@ -36,6 +37,19 @@ class Check:
     runs_under_drill: bool = True
     # For scope `node`: it runs once for each path in this field of the settings, as `ID:PATH`.
     each: str | None = None
+    # It sends back a trace, which is judged together with those of the device's siblings.
+    is_judged: bool = False
+    # It runs only with --accel-replay, and last, in workers that nothing uses after it.
+    runs_users_code: bool = False
+
+
+@dataclass(frozen=True)
+class UsersStep:
+    """The function that --accel-replay names, and the folder that the user was in."""
+
+    path: Path
+    function: str
+    folder: Path | None = None
 
 
 def check(id: str, **properties: Any) -> Callable[[F], F]:

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from pytest_accelsmoke.analysis.observations import Proof, Result, Waits
+from pytest_accelsmoke.analysis.trace import Scrutiny
 from pytest_accelsmoke.backends.base import Backend, Traits
 from pytest_accelsmoke.checks import compare
-from pytest_accelsmoke.checks.spec import NotApplicable, RanOnHost
+from pytest_accelsmoke.checks.spec import NotApplicable, RanOnHost, UsersStep
 from pytest_accelsmoke.dtypes import SHORT_NAMES
 from pytest_accelsmoke.process import server
 
@@ -33,6 +34,8 @@ class Target:
     burn_seconds: float = 0.0
     peers: list[Target] = field(default_factory=list)
     waits: Waits = "device"
+    scrutiny: Scrutiny = field(default_factory=Scrutiny)
+    users_step: UsersStep | None = None
     # What the test sends back if it passes.
     seen: Result = field(default_factory=lambda: Result("passed"))
 

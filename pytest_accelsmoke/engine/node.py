@@ -31,6 +31,14 @@ class Node:
     def facts_of(self, device: Device) -> DeviceFacts:
         return self.facts.get(device.id, DeviceFacts())
 
+    def siblings(self, device: Device) -> list[Device]:
+        """The selected devices that owe the same bits as this one, itself among them."""
+
+        def model(one: Device) -> tuple[str, int | None]:
+            return one.name, self.inventory.traits[one.id].multiprocessors
+
+        return [other for other in self.devices if model(other) == model(device)]
+
     def judges_speed(self, device: Device) -> bool:
         """The host's cores and a slice of a GPU are shared with others, so only a baseline says what to expect."""
         is_its_own = not (self.inventory.traits[device.id].is_host or self.facts_of(device).is_slice)

@@ -10,5 +10,5 @@ from pytest_accelsmoke.settings import Settings
 
 def passive_check(settings: Settings) -> Record:
     """Read the host and the driver. With no failure, the record is INCONCLUSIVE, with the finding `nothing-checked`."""
-    settings = replace(settings, level="quick", checks=None, group=False, drills=())
+    settings = replace(settings, level="quick", checks=None, group=False, drills=(), replay=None)
     return Run(settings, Startup(settings.kind, loads_torch=False)).complete().record

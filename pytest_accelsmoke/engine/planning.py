@@ -16,6 +16,8 @@ def plan(settings: Settings, devices: Sequence[Device], begun: Collection[Job], 
     jobs = host_jobs(settings)
     for check in checks_up_to(settings.level):
         jobs += [job for job in begun if job.check == check and check.scope != "node"]
+        if check.runs_users_code and settings.replay is None:
+            continue
         if check.scope in ("device", "peers", "group"):
             dtypes = [dtype for dtype in check.dtypes if dtype in settings.dtypes] if check.dtypes else [None]
             jobs += [Job(check, device.id, dtype) for dtype in dtypes for device in devices]

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from pytest_accelsmoke.analysis.failures import busy
 from pytest_accelsmoke.analysis.observations import Result
+from pytest_accelsmoke.analysis.trace import Scrutiny
 from pytest_accelsmoke.checks.suite import Job
 from pytest_accelsmoke.engine import observation
 from pytest_accelsmoke.engine.loader import Loader
@@ -43,6 +44,7 @@ class WorkerPool:
             burn_seconds=settings.duration,
             faults=tuple(drill.fault for drill in settings.drills if drill.device == device.id),
             peers=tuple(map(self.assignment, peers)),
+            users_step=settings.replay,
         )
 
     def worker(self, device: Device) -> Worker:
@@ -70,16 +72,22 @@ class WorkerPool:
         for worker in workers:
             worker.wait_until_gone(0 if frees_at_once else _SECONDS_TO_RELEASE_A_DEVICE)
 
-    def run(self, job: Job, device: Device, peers: Sequence[Device] = (), holder: Device | None = None) -> Result:
+    def run(
+        self,
+        job: Job,
+        device: Device,
+        peers: Sequence[Device] = (),
+        holder: Device | None = None,
+        scrutiny: Scrutiny | None = None,
+    ) -> Result:
         """Run a check on `device`, in the worker of `holder` if that is another device."""
         worker, began, limit = None, time.monotonic(), self.node.limit * job.check.patience
         try:
             worker = self.worker(holder or device)
             _log.debug("PID %d: %s on %s", worker.pid, job.id, device.id)
             self.running[device.id], began = job, time.monotonic()
-            result: Result = worker.call(
-                calls.execute, "run_on_device", job, self.assignment(device, peers), limit=limit
-            )
+            assignment = replace(self.assignment(device, peers), scrutiny=scrutiny or Scrutiny())
+            result: Result = worker.call(calls.execute, "run_on_device", job, assignment, limit=limit)
             return replace(result, seconds=time.monotonic() - began, limit=limit)
         except WorkerError as error:
             if worker is not None and observation.spoils_the_worker(error):

@@ -49,7 +49,12 @@ def judge_rates(
     everyone = subjects()
     for job, subject in everyone.items():
         is_rated = rates.can_be_judged(first.id, subject, list(everyone.values()), baseline)
-        best[job] = replace(best[job], findings=best[job].findings + slow.get(job, []), is_rated=is_rated)
+        best[job] = replace(
+            best[job],
+            findings=best[job].findings + slow.get(job, []),
+            is_rated=is_rated,
+            not_checked=best[job].not_checked + rates.without_floors(subject),
+        )
     return best
 
 
@@ -57,4 +62,5 @@ def _subject(job: Job, result: Result, node: Node | None) -> rates.Subject:
     if node is None:
         return rates.Subject(None, result.metrics, DeviceFacts(), is_host=True)
     device = node.device(job.device)
-    return rates.Subject(device, result.metrics, node.facts_of(device), node.inventory.traits[device.id].is_host)
+    traits = node.inventory.traits[device.id]
+    return rates.Subject(device, result.metrics, node.facts_of(device), traits.is_host, traits.multiprocessors)

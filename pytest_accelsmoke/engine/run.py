@@ -11,7 +11,7 @@ from pytest_accelsmoke.analysis.blame import blame_node
 from pytest_accelsmoke.analysis.observations import Result
 from pytest_accelsmoke.analysis.policy import with_policy
 from pytest_accelsmoke.checks.suite import Job, check_named
-from pytest_accelsmoke.engine import planning
+from pytest_accelsmoke.engine import judging, planning
 from pytest_accelsmoke.engine.cluster.member import Member, join_cluster
 from pytest_accelsmoke.engine.discovery import Discovery, discover, look_at_layers, without_repeats
 from pytest_accelsmoke.engine.events import Inbox
@@ -165,6 +165,8 @@ class Run:
         if startup.tree is None or (startup.refusal and is_inconclusive(startup.refusal)):
             self.stop("accelsmoke could not start", startup.refusal)
             return
+        if settings.replay is not None:
+            self._call(judging.expect_step, settings.replay)
         if startup.loader is not None:
             self._header.variables = startup.loader.variables
         self._cluster = join_cluster(settings, startup.loader, self._baseline, report) if settings.group else None

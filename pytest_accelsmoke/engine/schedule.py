@@ -2,22 +2,29 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
+from typing import TypeVar
 
 from pytest_accelsmoke.analysis.failures import needs_second_try
 from pytest_accelsmoke.analysis.observations import Result
+from pytest_accelsmoke.analysis.trace import Scrutiny
+from pytest_accelsmoke.checks.spec import Check
 from pytest_accelsmoke.checks.suite import Job
 from pytest_accelsmoke.engine import observation, occupancy
 from pytest_accelsmoke.engine.events import Report
 from pytest_accelsmoke.engine.group import Group
 from pytest_accelsmoke.engine.group_checks import run_in_group, run_in_pair
+from pytest_accelsmoke.engine.judging import judge_siblings
 from pytest_accelsmoke.engine.pool import WorkerPool
 from pytest_accelsmoke.engine.record import siblings_of
 from pytest_accelsmoke.engine.remeasure import judge_rates
 from pytest_accelsmoke.process.threads import in_parallel
 from pytest_accelsmoke.results import Device, Finding, Record
+
+T = TypeVar("T")
 
 
 class Schedule:
@@ -42,24 +49,56 @@ class Schedule:
         pool, node = self._pool, self._node
         for device in node.devices:
             self._note_other_process(occupancy.judge_holders(device, node.facts_of(device)))
-        if pool.layout.sole_owner:
-            for device in node.devices:
-                self._run_alone(device)
-        else:
-            in_parallel(self._run_alone, node.devices)
-        for job in self._of_scope("device"):
+        replays = [job for job in self._of_scope("device") if job.check.runs_users_code]
+        bundled = [job for job in self._of_scope("device") if job not in replays]
+        self._on_each(lambda device: self._run_alone(device, bundled), node.devices)
+        self._judge_traces(bundled)
+        for job in bundled:
             self._try_again(job)
-        self._judge_rates(self._of_scope("device"), lambda job: pool.run(job, node.device(job.device)))
+        self._judge_rates(bundled, lambda job: pool.run(job, node.device(job.device)))
         # A sole owner holds every device now, and must be gone before the ranks start.
         phases = [self._run_in_pairs, self._run_in_groups]
         for phase in phases if pool.layout.sole_owner else reversed(phases):
             phase()
+        if replays:
+            # The user's code must neither meet what the checks have left in a process, nor leave anything for others.
+            pool.release(node.devices)
+            self._on_each(lambda device: self._run_alone(device, replays), node.devices)
+            self._judge_traces(replays)
+            pool.release(node.devices)
 
-    def _run_alone(self, device: Device) -> None:
-        jobs = [job for job in self._of_scope("device") if job.device == device.id]
+    def _on_each(self, function: Callable[[Device], T], devices: list[Device]) -> list[T]:
+        return list(map(function, devices)) if self._pool.layout.sole_owner else in_parallel(function, devices)
+
+    def _judge_traces(self, jobs: list[Job]) -> None:
+        for check in dict.fromkeys(job.check for job in jobs if job.check.is_judged):
+            for siblings in dict.fromkeys(tuple(self._siblings(job)) for job in jobs if job.check == check):
+                results = {name: self._results[Job(check, name)] for name in siblings}
+                wrong = {
+                    one.device for seen in self._results.values() for one in seen.findings if one.code == "wrong-result"
+                }
+                rerun, suspects = partial(self._look_again, check), [name for name in siblings if name in wrong]
+                for name, result in judge_siblings(check.id, results, rerun, suspects).items():
+                    self._add(Job(check, name), result)
+
+    def _look_again(self, check: Check, names: Sequence[str], scrutiny: Scrutiny) -> dict[str, Result]:
+        devices = list(map(self._node.device, names))
+        if check.runs_users_code:
+            self._pool.release(devices)
+        results = self._on_each(lambda one: self._pool.run(Job(check, one.id), one, scrutiny=scrutiny), devices)
+        return dict(zip(names, results, strict=True))
+
+    def _siblings(self, job: Job) -> list[str]:
+        """The devices of this job's model that have the same check to run."""
+        alike = self._node.siblings(self._node.device(job.device))
+        return [device.id for device in alike if replace(job, device=device.id) in self._jobs]
+
+    def _run_alone(self, device: Device, jobs: list[Job]) -> None:
+        jobs = [job for job in jobs if job.device == device.id]
         for job in filter(self._applies, jobs):
+            siblings = self._siblings(job) if job.check.is_judged else [device.id]
             with self._turn if job.check.takes_turns else contextlib.nullcontext():
-                result = self._pool.run(job, device)
+                result = self._pool.run(job, device, scrutiny=Scrutiny((siblings.index(device.id), len(siblings))))
             self._add(job, result)
             self._note_other_process(occupancy.judge_memory_in_use(device, result))
             if result.outcome == "failed" and not self._pool.has_worker(device):
@@ -70,7 +109,8 @@ class Schedule:
         result, device = self._results[job], self._node.device(job.device)
         if _needs_second_try(result) and siblings_of(job, self._results, self._jobs, self._node.devices).one_passed:
             self._pool.release([device])
-            self._add(job, _after_second_try(result, self._pool.run(job, device)))
+            again = self._pool.run(job, device, scrutiny=Scrutiny(raises=True))
+            self._add(job, _after_second_try(result, again))
 
     def _run_in_pairs(self) -> None:
         pool, node = self._pool, self._node
@@ -229,7 +269,8 @@ class Schedule:
     def _add(self, job: Job, result: Result) -> None:
         self._results[job] = result
         self._sick.update(one.device for one in result.findings if one.severity == "fail" and one.device)
-        self._report(job, result)
+        if result.trace is None:  # Otherwise it has not been judged yet.
+            self._report(job, result)
 
     def _skip(self, jobs: Iterable[Job], result: Result) -> None:
         for job in jobs:

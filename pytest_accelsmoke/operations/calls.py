@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
+from itertools import compress
 from typing import Any
 
 import torch
@@ -35,6 +36,7 @@ class Operator:
     family: str
     kind: str
     arguments: tuple[str, ...]
+    keywords: frozenset[str]
     # The names of its tensor arguments that it reads, and that it writes.
     read: tuple[str, ...]
     written: tuple[str, ...]
@@ -69,7 +71,8 @@ def describe(function: Any) -> Operator | None:
     arguments = tuple(argument.name for argument in schema.arguments)
     tensors = [argument.name for argument in schema.arguments if "Tensor" in str(argument.type)]
     written = {argument.name for argument in schema.arguments if argument.alias_info and argument.alias_info.is_write}
-    unread = {argument.name for argument in schema.arguments if argument.kwarg_only} & written
+    keywords = frozenset(argument.name for argument in schema.arguments if argument.kwarg_only)
+    unread = written & keywords
     if _BLIND_TO_FIRST.fullmatch(bare) or (written and _OVERWRITE_FIRST.fullmatch(bare)):
         unread.update(arguments[:1])
     if kind == "collective":
@@ -88,6 +91,7 @@ def describe(function: Any) -> Operator | None:
         family,
         kind,
         arguments,
+        keywords,
         read=tuple(name for name in tensors if name not in unread),
         written=tuple(name for name in tensors if name in written),
         overwrites=bool(written & unread),
@@ -108,7 +112,7 @@ class Call:
         self.arguments = dict(zip(operator.arguments, args, strict=False), **kwargs)
         read, written = operator.read, operator.written
         if operator.family.startswith("batch_norm") and self._is_training():
-            if xla.is_xla(args[0]):
+            if xla.is_xla(self.arguments.get("input")):
                 # Its running variance lacks Bessel's correction, so it never agrees with another device's.
                 read = tuple(name for name in read if name not in _RUNNING_STATISTICS)
             elif operator.family == "batch_norm":
@@ -131,7 +135,9 @@ class Call:
         """What the call returned, then what it changed in place."""
         if type(result) is Tensor and (not written or (len(written) == 1 and written[0] is result)):
             return [result]
-        returned = tensors_in([result])
+        wanted = self.arguments.get("output_mask") or self.arguments.get("grad_input_mask")
+        # A gradient that was not asked for may be missing, computed or uninitialised.
+        returned = tensors_in(compress(result, wanted) if wanted and isinstance(result, tuple) else [result])
         if self.operator.has_work_space:
             return returned[:1]
         if self.operator.family == "batch_norm":

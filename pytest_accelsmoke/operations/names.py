@@ -63,3 +63,11 @@ def kind_of(name: str, *, pointwise: bool) -> str:
     forward = family_of(name).removesuffix("_backward")
     otherwise = "elementwise" if pointwise else "other"
     return next((kind for kind, pattern in _KINDS.items() if re.fullmatch(pattern, forward)), otherwise)
+
+
+def answers_to(name: str, kind: str, typed: str) -> bool:
+    """Whether a user who types `softmax`, `_softmax`, `aten._softmax.default` or a kind means the operator `name`."""
+    if typed.count(".") == 2:
+        return typed == name.lower()
+    family = family_of(name)
+    return typed == kind or family_of(typed) in (family, family.removeprefix("fused_"))

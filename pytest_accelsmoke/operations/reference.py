@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -34,14 +35,24 @@ class Error(NamedTuple):
         return max(self.overall, self.peak / PEAK_FACTOR)
 
 
-class Mismatch(NamedTuple):
-    """An output that is further from the reference than its dtype allows."""
+class Deviation(NamedTuple):
+    """How far an output is from the reference, and how far its dtype allows."""
 
     # Its position in `Call.outputs`.
     output: int
     dtype: str
     error: Error
     tolerance: float
+    # The factor by which an ill-conditioned operation is allowed more.
+    amplification: float = 1.0
+
+    @property
+    def ratio(self) -> float:
+        """The error as a multiple of what is allowed: the output is wrong if this is over 1."""
+        allowed = self.tolerance * self.amplification
+        if self.error.size == 0 or math.isinf(allowed):
+            return 0.0
+        return self.error.size / allowed if allowed else math.inf
 
     def __str__(self) -> str:
         if math.isinf(self.error.size):
@@ -52,24 +63,42 @@ class Mismatch(NamedTuple):
         )
 
 
-def first_mismatch(call: Call, replay: Replay, *, finite_only: bool = False) -> Mismatch | None:
+class Reference:
+    """The float64 outputs of a finished call. Making it may raise CannotReplay.
+
+    Every tolerance is multiplied by `margin`, and is at least that of the dtype `accuracy`.
+    """
+
+    def __init__(self, call: Call, replay: Replay, *, margin: float = 1.0, accuracy: str | None = None) -> None:
+        self._call, self._replay, self._margin, self._accuracy = call, replay, margin, accuracy
+        self.outputs = replay.run()
+        if len(self.outputs) != len(call.outputs):
+            raise CannotReplay
+
+    def deviations(self, outputs: list[Tensor], *, finite_only: bool = False) -> Iterator[Deviation]:
+        """Yield one for each of `outputs` that has a single right value."""
+        call = self._call
+        dtypes = [*map(dtype_name, call.inputs), rounding_of(call)]
+        if call.operator.family == "scaled_mm":
+            dtypes = ["bfloat16"]  # Its float8 inputs are given, not rounded by the kernel.
+        largest = max((tensor.numel() for tensor in call.inputs), default=0)
+        for at, (output, reference) in enumerate(zip(outputs, self.outputs, strict=True)):
+            actual = on_host(output)
+            if actual is None or not is_plain(reference) or actual.shape != reference.shape:
+                continue
+            if actual.numel() == 0 or not _is_determined(call, actual):
+                continue
+            formats = [dtype_name(actual), *dtypes, self._accuracy if is_inexact(actual) else None]
+            tolerance = self._margin * tolerance_of_result(call.operator.family, formats, actual.shape, largest)
+            error = relative_error(actual, reference, finite_only=finite_only)
+            growth = _amplification(self._replay, at, reference, tolerance) if error.size > tolerance else 1.0
+            yield Deviation(at, dtype_name(actual), error, tolerance, growth)
+
+
+def first_mismatch(call: Call, replay: Replay, *, finite_only: bool = False) -> Deviation | None:
     """Runs `replay` and returns the first output of the finished call that is wrong. May raise CannotReplay."""
-    references = replay.run()
-    if len(references) != len(call.outputs):
-        raise CannotReplay
-    dtypes = [*map(dtype_name, call.inputs), rounding_of(call)]
-    largest = max((tensor.numel() for tensor in call.inputs), default=0)
-    for at, (output, reference) in enumerate(zip(call.outputs, references, strict=True)):
-        actual = on_host(output)
-        if actual is None or not is_plain(reference) or actual.shape != reference.shape:
-            continue
-        if actual.numel() == 0 or not _is_determined(call, actual):
-            continue
-        tolerance = tolerance_of_result(call.operator.family, [dtype_name(actual), *dtypes], actual.shape, largest)
-        error = relative_error(actual, reference, finite_only=finite_only)
-        if error.size > tolerance and error.size > tolerance * _amplification(replay, at, reference, tolerance):
-            return Mismatch(at, dtype_name(actual), error, tolerance)
-    return None
+    deviations = Reference(call, replay).deviations(call.outputs, finite_only=finite_only)
+    return next((deviation for deviation in deviations if deviation.ratio > 1), None)
 
 
 def has_one_answer(call: Call) -> bool:

@@ -7,15 +7,10 @@ import torch
 from torch import Tensor
 
 from pytest_accelsmoke.operations.calls import Call
-from pytest_accelsmoke.operations.tensors import is_inexact, on_host, tensors_in
+from pytest_accelsmoke.operations.host_kernels import host_kernel
+from pytest_accelsmoke.operations.tensors import is_inexact, on_host, past_other_modes, tensors_in
 
 _HOST = torch.device("cpu")
-# Kernels of one vendor, and the operator that does the same on the host from the same leading arguments.
-_HOST_OPERATORS = {
-    "aten.cudnn_batch_norm.default": torch.ops.aten.native_batch_norm.default,
-    "aten.miopen_batch_norm.default": torch.ops.aten.native_batch_norm.default,
-    "aten.convolution_overrideable.default": torch.ops.aten.convolution.default,
-}
 
 
 class CannotReplay(Exception):
@@ -30,6 +25,10 @@ class Replay:
         self._arguments = {name: _mapped(_widened, value) for name, value in call.arguments.items()}
         self._written = [name for name, value in call.arguments.items() if _any_among(value, call.written)]
 
+    @property
+    def inputs(self) -> list[Tensor]:
+        return tensors_in(map(self._arguments.get, self._call.operator.read))
+
     def run(self, disturb: Callable[[Tensor], Tensor] | None = None) -> list[Tensor]:
         """The outputs, in the order of the call's own. `disturb` is applied to each floating-point input first."""
         operator = self._call.operator
@@ -41,13 +40,9 @@ class Replay:
                 arguments[name] = _mapped(lambda item: item.clone(), arguments[name])
         if "half_to_float" in arguments:
             arguments["half_to_float"] = False
-        keywords = {argument.name for argument in operator.function._schema.arguments if argument.kwarg_only}
-        positional = [value for name, value in arguments.items() if name not in keywords]
-        named = {name: value for name, value in arguments.items() if name in keywords}
         try:
-            # Past any other dispatch mode, which may be the thing that is wrong.
-            with torch._C._DisableTorchDispatch():
-                result = _HOST_OPERATORS.get(operator.name, operator.function)(*positional, **named)
+            with past_other_modes():
+                result = host_kernel(operator)(arguments)
         except Exception as error:  # A custom operator may raise anything at a dtype that it never expected.
             raise CannotReplay from error
         return self._call.outputs_of(result, tensors_in(arguments[name] for name in self._written))

@@ -9,6 +9,19 @@ from torch import Tensor
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
+# A context in which operations go past every dispatch mode, since one of them may be the thing that is wrong.
+past_other_modes = torch._C._DisableTorchDispatch
+
+
+def is_dense(value: object) -> bool:
+    """Whether it is an ordinary strided tensor with values, on any device."""
+    return (
+        isinstance(value, Tensor)
+        and type(value) in _PLAIN_TYPES
+        and value.layout is torch.strided
+        and not (value.is_nested or value.is_quantized or value.is_meta)
+    )
+
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether its values are simply the bytes of its storage."""

@@ -66,8 +66,8 @@ def judge_trial(trial: Trial) -> tuple[str, Finding | None]:
     drained = {finding.device for finding in drain_causes(record)}
     model = next((device.name for device in record.devices if device.id == drill.device), None)
     has_sibling = sum(device.name == model for device in record.devices) > 1
-    # A warning drains nothing, and a crash is evidence only beside a sibling.
-    must_drain = drill.fault != "slow" and (has_sibling or drill.fault != "crash")
+    # A warning drains nothing, and a crash or a steadily wrong operation is evidence only beside a sibling.
+    must_drain = drill.fault != "slow" and (has_sibling or not drill.fault.startswith(("crash", "op:")))
     if caught is not None and drained == ({drill.device} if must_drain else set()):
         return f"caught: {code}" + (
             f", drains on {caught.evidence} evidence" if must_drain else ", drains nothing"

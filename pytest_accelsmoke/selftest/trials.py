@@ -15,6 +15,8 @@ from pytest_accelsmoke.settings import FAULTS, Drill, Settings
 
 # The hang is waited for this long, or for this many times the slowest healthy check.
 _LEAST_SECONDS_OF_HANG, _HANG_OVER_SLOWEST = 5.0, 5
+# Every back end's workload runs this operation.
+_OPERATION_DRILL = "op:silu"
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ def run_trials(settings: Settings, runs: int) -> Iterator[Trial]:
     with tempfile.TemporaryDirectory(prefix="accelsmoke-") as folder:
         baseline = Path(folder, "baseline.json")
         baseline.write_text(record_json(_fastest([trial.record for trial in healthy["standard"]])))
-        for fault in FAULTS:
+        for fault in (*FAULTS, _OPERATION_DRILL):
             drill = replace(settings, level="quick", drills=(Drill(fault, device),))
             if fault == "hang":
                 drill = replace(drill, timeout=round(max(_LEAST_SECONDS_OF_HANG, _HANG_OVER_SLOWEST * slowest)))

@@ -1,8 +1,10 @@
 """What a worker is told about the device that it is to check."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from pytest_accelsmoke.analysis.trace import Scrutiny
 from pytest_accelsmoke.backends.base import Backend, Rendezvous, Traits
+from pytest_accelsmoke.checks.spec import UsersStep
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,8 @@ class Assignment:
     burn_seconds: float = 0.0
     faults: tuple[str, ...] = ()
     peers: tuple["Assignment", ...] = ()
+    scrutiny: Scrutiny = field(default_factory=Scrutiny)
+    users_step: UsersStep | None = None
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,12 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from pytest_accelsmoke.checks.spec import Check
 from pytest_accelsmoke.checks.target import Target
+from pytest_accelsmoke.operations.calls import Call, Operator
+from pytest_accelsmoke.operations.dispatch import OperationMode
+from pytest_accelsmoke.operations.names import answers_to
+from pytest_accelsmoke.operations.tensors import is_dense
 
 # The references on the host use none of these, so on the `cpu` back end too only the device's side is hit.
 _PRODUCTS = ("mm", "addmm", "bmm")
@@ -22,11 +27,40 @@ _SLOWDOWN = 4
 
 
 @contextlib.contextmanager
-def planted(faults: Sequence[str], device: Target) -> Iterator[None]:
+def planted(faults: Sequence[str], device: Target, check: Check | None = None) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for fault in faults:
-            stack.enter_context(_corrupted_all_reduce(device) if fault == "collective" else _Fault(fault, device))
+            if not fault.startswith("op:"):
+                stack.enter_context(_corrupted_all_reduce(device) if fault == "collective" else _Fault(fault, device))
+            elif check is not None and check.is_judged:
+                # On `cpu`, the other checks' references would suffer from it too.
+                stack.enter_context(_WrongOperation(fault.removeprefix("op:"), device))
         yield
+
+
+class _WrongOperation(OperationMode):
+    """Changes one element of each result of the operations that answer to `name`."""
+
+    def __init__(self, name: str, device: Target) -> None:
+        super().__init__()
+        self._name, self._device = name, device
+
+    def on_operation(
+        self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], execute: Callable[[], Any]
+    ) -> Any:
+        if operator.is_view or operator.allocates or not answers_to(operator.name, operator.kind, self._name):
+            return execute()
+        call = Call(operator, args, kwargs)
+        result = execute()
+        for output in call.outputs_of(result, call.written)[:1]:
+            if is_dense(output) and output.numel() and self._device.backend.holds(output, self._device.torch):
+                values = output.float() if output.element_size() == 1 else output
+                if output.is_floating_point():
+                    spoiled = values + 1 + torch.where(values.isfinite(), values, 0).abs().max()
+                else:
+                    spoiled = (values - 1).abs()  # An index stays in range.
+                output.copy_(_changed_at(output.numel() // 3, values, spoiled))
+        return result
 
 
 class _Fault(TorchDispatchMode):

@@ -77,17 +77,21 @@ def _target(assignment: Assignment, device: torch.device, waits: Waits = "device
         assignment.burn_seconds,
         peers,
         waits,
+        assignment.scrutiny,
+        assignment.users_step,
     )
 
 
 def _run(job: Job, subject: Target | Rank, device: Target, assignment: Assignment) -> Result:
     device.step("")
     try:
-        with device.backend.host_fallbacks() as on_host, drills.planted(assignment.faults, device):
+        with device.backend.host_fallbacks() as on_host, drills.planted(assignment.faults, device, job.check):
             job.function(subject, *([job.variant] if job.check.dtypes else []))
     except NotApplicable as reason:
         return Result("skipped", detail=str(reason), findings=device.seen.findings, not_checked=device.seen.not_checked)
-    if on_host:
+    if device.seen.trace is not None:
+        device.seen.trace.lacking |= dict.fromkeys(on_host, "the back end runs it on the host")
+    elif on_host and not job.check.is_judged:
         raise RanOnHost(f"{', '.join(on_host)} ran on the host, expected {device.id}")
     return device.seen
 

@@ -30,6 +30,7 @@ def load_checks() -> None:
         with contextlib.suppress(Exception):
             importlib.import_module(name)
     importlib.import_module("pytest_accelsmoke.worker.execution")
+    importlib.import_module("pytest_accelsmoke.checks.workload.passes").prepare()
     gc.freeze()
     gc.enable()
     _keep_freed_memory()

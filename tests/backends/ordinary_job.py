@@ -56,7 +56,8 @@ def attention_under_autocast(device):
             weights = mixed.softmax(-1)
         weights.square().sum().backward()
     assert (mixed.dtype, weights.dtype, query.grad.device) == (torch.float16, torch.float32, device)
-    assert {"bmm", "_softmax_backward_data"} <= set(recorder.seen)
+    fused, spelled_out = {"_scaled_dot_product_efficient_attention_backward"}, {"bmm", "_softmax_backward_data"}
+    assert (fused if torch.device(device).type == "cuda" else spelled_out) <= set(recorder.seen)
 
 
 def rounding(device):

@@ -6,9 +6,10 @@ from tests.backends.stand_ins import Node
 
 QUICK = {
     *("discovery", "round-trip", "tensor-ops", "matmul-fp32", "convolution"),
-    *("forward", "backward", "sgd-step", "collectives", "ddp"),
+    *("forward", "backward", "sgd-step", "collectives", "ddp", "workload"),
 }
 STANDARD = {"memory", "corruption-fp32", "transformer", "matmul-rate-fp32", "host-copy-rate", "all-reduce-rate"}
+STANDARD |= {"workload-thorough", "reduce-scatter", "all-gather", "all-to-all"}
 
 
 @pytest.mark.parametrize(
@@ -22,9 +23,15 @@ STANDARD = {"memory", "corruption-fp32", "transformer", "matmul-rate-fp32", "hos
 )
 def test_a_healthy_node_raises_no_alarm(tmp_path, kind, chip, half_precision):
     # Two devices that share the processor with other tests cannot be held to each other's speed.
-    run = Node(tmp_path, kind).check("--accel-ignore=slow", level="standard", SIMULATED_CHIP=chip)
+    run = Node(tmp_path, kind).check(
+        "--accel-ignore=slow",
+        level="standard",
+        SIMULATED_CHIP=chip,
+        SIMULATED_WORKLOAD="quick" if chip == "A2" else "whole",
+    )
 
     assert (run.exit_code, run.verdict, run.findings()) == (0, "ready", []), run
+    assert "kernel-unrepeatable" not in [finding["code"] for finding in run.findings("note")]
     assert any("health" in line for line in run.record["not_checked"]) == (kind == "tpu")
     for device in (f"{kind}:0", f"{kind}:1"):
         passed = run.ids("passed", device)

@@ -9,7 +9,7 @@ from tests.running import PROJECT, run_check
 
 QUICK = {
     *("discovery", "round-trip", "tensor-ops", "matmul-fp32", "matmul-bf16", "matmul-fp16", "convolution"),
-    *("forward", "backward", "sgd-step", "collectives", "ddp", "model-parallel"),
+    *("forward", "backward", "sgd-step", "collectives", "ddp", "model-parallel", "workload"),
 }
 
 
@@ -41,6 +41,7 @@ def test_is_ready_and_says_so_last(run):
 @pytest.mark.parametrize("device", ["cpu:0", "cpu:1"])
 def test_every_check_passes_on_every_device(run, device):
     standard = {"memory", "transformer", "corruption-fp32", "corruption-fp64", "matmul-rate-bf16", "all-reduce-rate"}
+    standard |= {"workload-thorough", "reduce-scatter", "all-gather", "all-to-all", "send-recv", "fsdp"}
     assert run.ids("passed", device) >= QUICK | standard
     assert not run.ids("skipped", device)
     assert 0 < run.check("matmul-fp32", device)["metrics"]["relative_error"] < 1e-6

@@ -237,7 +237,8 @@ def test_sixteen_devices_with_one_fault_print_one_finding(tmp_path):
 )
 def test_drill_is_found_on_its_device(tmp_path, fault, level, code, check):
     limit = ["--accel-timeout=5"] if fault == "hang" else []
-    run = run_check(tmp_path, "--accel=cpu", f"--accel-level={level}", f"--accel-inject={fault}@cpu:1", *limit)
+    options = [f"--accel-level={level}", f"--accel-inject={fault}@cpu:1", "-k", "not workload", *limit]
+    run = run_check(tmp_path, "--accel=cpu", *options)
     assert (run.exit_code, run.record["drill"]) == (1, True)
     assert run.line.startswith("accelsmoke: NOT READY  drill: cpu:1 ")
     assert [(finding["code"], finding["device"]) for finding in run.findings()] == [(code, "cpu:1")]

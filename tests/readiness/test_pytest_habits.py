@@ -33,7 +33,7 @@ def test_runs_the_bundled_checks_whatever_the_folder_collects(pytester):
     pytester.makepyfile(spy="import sys\ndef pytest_unconfigure(): print('has torch:', 'torch' in sys.modules)")
     result = pytester.runpytest_subprocess("--accel", "cpu", "-n", "2", "-q", "-p", "spy", "--accel-host=typed")
     result.stdout.fnmatch_lines(
-        ["29 passed in *", "accelsmoke: READY  typed  cpu 2/2 devices  * s", "has torch: False"]
+        ["31 passed in *", "accelsmoke: READY  typed  cpu 2/2 devices  * s", "has torch: False"]
     )
     assert result.ret == 0
     assert json.loads((pytester.path / "out" / "typed.json").read_text())["level"] == "quick"

@@ -188,6 +188,10 @@ def _traits(chip: str) -> Traits:
         # Before that, a data loader pins for CUDA unless it is told the device.
         pins_memory=torch.__version__ >= "2.7",
         compiler=None,
+        # `kernels` keeps its defaults: by CANN's own list, even products and sums repeat only in deterministic mode.
+        lacks={"fsdp": "FSDP2 needs torch_npu 2.7 and a chip from the A2 on"}
+        if through_fp16 or torch.__version__ < "2.7"
+        else {},
     )
 
 

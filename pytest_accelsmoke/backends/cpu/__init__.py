@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pytest_accelsmoke.analysis.trace import GROUPS, Kernels
 from pytest_accelsmoke.backends.base import FORKED, SEPARATE, Backend, Inventory, Traits
 from pytest_accelsmoke.backends.registry import Presence
 from pytest_accelsmoke.host.variables import ARITHMETIC, Switch, inspect_interfaces
@@ -54,7 +55,7 @@ class CpuBackend(Backend):
 
         has_fp16_products = torch.__version__ >= "2.2"
         dtypes = ("fp32", "bf16", "fp16", "fp64") if has_fp16_products else ("fp32", "bf16", "fp64")
-        traits = Traits(dtypes, is_host=True, shares_host_memory=True)
+        traits = Traits(dtypes, is_host=True, shares_host_memory=True, kernels=_kernels())
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         name = _processor_name()
         devices = [Device(f"cpu:{index}", name, memory_bytes=memory) for index in wanted or _DEFAULT_DEVICES]
@@ -73,6 +74,26 @@ class CpuBackend(Backend):
 def loopback_for_gloo() -> dict[str, str | None]:
     """Left alone, gloo looks the host's name up in DNS and listens on that address."""
     return {} if "GLOO_SOCKET_IFNAME" in os.environ or sys.platform != "linux" else {"GLOO_SOCKET_IFNAME": "lo"}
+
+
+def _kernels() -> Kernels:
+    import torch
+
+    # A library blocks its products for the cache of the core on which it first runs.
+    by_cache = {"products", "attention", "convolutions"} if _has_unlike_cores() else set()
+    since = {"int8": "2.4", "fp8": "2.8", "grouped": "2.9"}
+    products = tuple(name for name, version in since.items() if torch.__version__ >= version)
+    return Kernels(GROUPS - by_cache, "float32", products)
+
+
+def _has_unlike_cores() -> bool:
+    if sys.platform != "linux" or Path("/sys/devices/cpu_atom").exists():
+        return True
+    try:
+        cores = Path("/sys/devices/system/cpu").glob("cpu[0-9]*/cache/index2/size")
+        return len({size.read_bytes() for size in cores}) > 1
+    except OSError:
+        return True
 
 
 def _processor_name() -> str:

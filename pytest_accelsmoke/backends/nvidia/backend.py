@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pytest_accelsmoke.analysis.trace import Kernels
 from pytest_accelsmoke.backends.base import Backend, Inventory, Traits
 from pytest_accelsmoke.backends.nvidia import builds, bus, layers
 from pytest_accelsmoke.backends.nvidia.nvml import NvmlError
@@ -151,6 +152,29 @@ def _traits(properties: Any) -> Traits:
         shares_host_memory=bool(getattr(properties, "is_integrated", False)),
         pins_memory=True,
         compiler="inductor" if properties.major >= _OLDEST_FOR_TRITON else None,
+        multiprocessors=getattr(properties, "multi_processor_count", None),
+        kernels=_kernels((properties.major, properties.minor)),
+    )
+
+
+def _kernels(capability: tuple[int, int]) -> Kernels:
+    import torch
+
+    # torch's own kernels, bar those that its documentation lists for `use_deterministic_algorithms`.
+    deterministic = frozenset({"elementwise", "reductions", "random"})
+    if torch.version.hip:
+        # rocBLAS may use atomics unless torch is in deterministic mode, and hipBLASLt promises nothing.
+        return Kernels(deterministic, "float32", digests_on_device=True)
+    has = {
+        "tf32": capability >= (_AMPERE, 0),
+        "int8": capability >= (_AMPERE, 0),
+        "fp8": capability >= (8, 9) and torch.__version__ >= "2.5",
+        "grouped": capability == (9, 0) and torch.__version__ >= "2.8",
+    }
+    # cuBLAS promises the same bits on GPUs of one architecture and size. TunableOp picks a kernel by timing instead.
+    libraries = {"attention"} if os.environ.get("PYTORCH_TUNABLEOP_ENABLED") == "1" else {"products", "attention"}
+    return Kernels(
+        deterministic | libraries, "float32", tuple(name for name in has if has[name]), digests_on_device=True
     )
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 
+from pytest_accelsmoke.analysis.trace import GROUPS, Kernels
 from pytest_accelsmoke.backends.base import Backend, Unusable
 from pytest_accelsmoke.backends.missing import no_accelerator
 from pytest_accelsmoke.backends.tpu import layers, packages
@@ -14,6 +15,13 @@ from pytest_accelsmoke.host.variables import INVALID, variable_finding
 from pytest_accelsmoke.results import Inspection
 
 ALONE = "this host alone, not its slice"
+
+# The compiler fixes the order of every sum, so a TPU repeats its bits. Random numbers are left out.
+TPU_KERNELS = Kernels(GROUPS - {"random"}, accuracy="bfloat16")
+LAZY_LACKS = {
+    "send-recv": "all ranks of this back end must run the same graph",
+    "fsdp": "FSDP2 would compile a graph for each of its collectives",
+}
 
 
 class TpuHostBackend(Backend):

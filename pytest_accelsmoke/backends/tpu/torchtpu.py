@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pytest_accelsmoke.backends.base import SEPARATE_WITH_NEW_RANKS, Inventory, Rendezvous, Traits, Unusable
-from pytest_accelsmoke.backends.tpu.base import ALONE, TpuHostBackend
+from pytest_accelsmoke.backends.tpu.base import ALONE, LAZY_LACKS, TPU_KERNELS, TpuHostBackend
 from pytest_accelsmoke.backends.tpu.chips import tpu_chips
 from pytest_accelsmoke.backends.tpu.variables import one_host_variables
 from pytest_accelsmoke.results import Device, Finding
@@ -31,6 +31,9 @@ _TRAITS = Traits(
     compiles_first=True,
     reaches_peers=False,
     compiler="tpu",
+    is_lazy=True,
+    kernels=TPU_KERNELS,
+    lacks=LAZY_LACKS,
 )
 # The ranks of a group must agree on these.
 _SLICE_LAYOUT = ("TORCH_TPU_SLICEBUILDER_ADDRESSES", "TORCH_TPU_TOPOLOGY")

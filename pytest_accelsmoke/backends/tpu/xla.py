@@ -8,12 +8,14 @@ import os
 import socket
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pytest_accelsmoke.analysis.trace import Kernels
 from pytest_accelsmoke.backends.base import SOLE_OWNER, Inventory, Rendezvous, Traits, Unusable
 from pytest_accelsmoke.backends.cpu import loopback_for_gloo
-from pytest_accelsmoke.backends.tpu.base import ALONE, TpuHostBackend
+from pytest_accelsmoke.backends.tpu.base import ALONE, LAZY_LACKS, TPU_KERNELS, TpuHostBackend
 from pytest_accelsmoke.backends.tpu.chips import tpu_chips
 from pytest_accelsmoke.backends.tpu.variables import one_host_variables
 from pytest_accelsmoke.host.survey import Survey
@@ -23,8 +25,15 @@ from pytest_accelsmoke.results import Device, Finding, Inspection
 if TYPE_CHECKING:
     import torch
 
-_CPU_TRAITS = Traits(("fp32", "bf16"), compiles_first=True, is_host=True, shares_host_memory=True, compiler="openxla")
-_TPU_TRAITS = Traits(("fp32", "bf16"), "bf16", "bf16", compiles_first=True, compiler="openxla")
+_TRAITS = Traits(("fp32", "bf16"), compiles_first=True, compiler="openxla", is_lazy=True, lacks=LAZY_LACKS)
+# Another runtime, such as a GPU's, may use atomics.
+_OTHER_TRAITS = replace(
+    _TRAITS, matmul_rounding="bf16", convolution_rounding="bf16", kernels=Kernels(accuracy="bfloat16")
+)
+_RUNTIME_TRAITS = {
+    "CPU": replace(_TRAITS, is_host=True, shares_host_memory=True, kernels=replace(TPU_KERNELS, accuracy="float32")),
+    "TPU": replace(_OTHER_TRAITS, kernels=TPU_KERNELS),
+}
 _PJRT_RUNTIMES = ("CPU", "TPU", "CUDA", "NEURON", "XPU")
 # This is `.item()`, which by its nature ends on the host.
 _READING_A_SCALAR = "aten::_local_scalar_dense"
@@ -94,7 +103,7 @@ class XlaBackend(TpuHostBackend):
         devices = [Device(f"{self.kind}:{index}", name) for index in range(len(real_devices))]
         for device in devices:
             device.memory_bytes = _memory_info(self.device(device.index)).get("bytes_limit")
-        traits = _CPU_TRAITS if runtime == "CPU" else _TPU_TRAITS
+        traits = _RUNTIME_TRAITS.get(runtime, _OTHER_TRAITS)
         stack = {"torch_xla": str(torch_xla.__version__), "pjrt_runtime": runtime}
         shown = runtime if self.kind == "xla" else None
         return Inventory(devices, {device.id: traits for device in devices}, stack, runtime=shown)

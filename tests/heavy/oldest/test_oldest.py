@@ -32,6 +32,8 @@ def test_healthy_node_is_ready(tmp_path, command):
     run = run_check(tmp_path, "--accel=cpu", command=[sys.executable, "-m", *command])
     assert (run.verdict, run.exit_code) == ("ready", 0)
     assert run.ids("passed", "cpu:1") >= {"ddp", "memory", "transformer", "corruption-bf16", "all-reduce-rate"}
+    assert run.ids("passed", "cpu:1") >= {"workload", "workload-thorough", "all-to-all", "send-recv"}
+    assert run.findings("note") == [], "every kernel that is said to repeat its bits does"
     assert accelsmoke(tmp_path, "report", "record.json").returncode == 0
 
 

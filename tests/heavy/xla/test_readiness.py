@@ -20,6 +20,11 @@ def test_cpu_runtime_is_ready_and_named(tmp_path):
             "ddp",
             "model-parallel",
             "all-reduce-rate",
+            "workload",
+            "workload-thorough",
+            "reduce-scatter",
+            "all-gather",
+            "all-to-all",
             "burn",
             "compile",
         }
@@ -67,7 +72,9 @@ def test_variable_that_rounds_fp32_degrades_and_the_hardware_is_still_judged(tmp
 
 
 def test_crash_of_the_sole_owner_spares_the_other_devices(tmp_path):
-    run = run_check(tmp_path, *QUICK, "--accel-inject=bit-flip@xla:0,crash@xla:1,wrong-value@xla:2")
+    run = run_check(
+        tmp_path, *QUICK, "-k", "not workload", "--accel-inject=bit-flip@xla:0,crash@xla:1,wrong-value@xla:2"
+    )
     wrong = {("wrong-result", device, "hardware") for device in ("xla:0", "xla:2")}
     assert run.blamed() == {("crash", "xla:1", "system"), *wrong}
     assert "sgd-step" in run.ids("passed", "xla:3")

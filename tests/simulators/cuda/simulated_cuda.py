@@ -32,6 +32,11 @@ def gpu_uuid(physical_index):
 class Cuda(Runtime):
     device_type = "cuda"
     dispatch_key = "CUDA"
+    # From the documentation of torch.use_deterministic_algorithms, and torch's note on reproducibility.
+    unordered = (
+        *("convolution", "convolution_backward", "index_add", "scatter_add", "cumsum", "nll_loss_forward"),
+        "_scaled_dot_product_efficient_attention_backward",
+    )
 
     def find_visible(self):
         listed = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -71,7 +76,7 @@ class Cuda(Runtime):
             name="NVIDIA H200",
             major=9,
             minor=0,
-            multi_processor_count=132,
+            multi_processor_count=114 if physical_index in self.other_model else 132,
             is_integrated=0,
             total_memory=self.capacity,
             uuid=gpu_uuid(physical_index),

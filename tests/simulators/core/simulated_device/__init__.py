@@ -9,8 +9,13 @@ SIMULATED_DEVICES    How many devices the machine has. Default 2.
 SIMULATED_MEMORY_MB  The memory of each. Default 1024.
 SIMULATED_FAULT      KIND:OPERATORS@DEVICE, such as `wrong:mm,addmm@1`. DEVICE is the physical index. An operator is
                      named as in aten or c10d, without overload or trailing underscore; `_to_copy` and `copy` are the
-                     transfers, and `start` is the first use of the device. KIND is `wrong` (one element), `nan`,
-                     `zero`, `skip` (an in-place operator does nothing), `hang`, `crash` or `error`.
+                     transfers, and `start` is the first use of the device. KIND is `wrong` (one element), `bit`
+                     (its lowest bit), `nan`, `zero`, `skip` (an in-place operator does nothing), `hang`, `crash` or
+                     `error`.
+SIMULATED_LACKS      Operators that have no kernel, with commas between them.
+SIMULATED_OTHER_MODEL
+                     The physical indexes, with spaces between them, of devices that sum their products in another
+                     order. The simulated GPU gives them the same name and fewer multiprocessors.
 SIMULATED_ERROR      What an `error` fault says.
 """
 

@@ -20,7 +20,7 @@ class Fault:
         text = os.environ.get("SIMULATED_FAULT")
         if not text:
             return None
-        match = re.fullmatch(r"(wrong|nan|zero|skip|hang|crash|error):([\w,]+)@(\d+)", text)
+        match = re.fullmatch(r"(wrong|bit|nan|zero|skip|hang|crash|error):([\w,]+)@(\d+)", text)
         if match is None:
             raise ValueError(f"SIMULATED_FAULT is not KIND:OPERATORS@DEVICE: {text}")
         return cls(match[1], tuple(match[2].split(",")), int(match[3]))
@@ -41,6 +41,8 @@ class Fault:
         middle = tuple(size // 2 for size in result.shape)
         if self.kind == "zero":
             result.zero_()
+        elif self.kind == "bit":
+            result.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[result.itemsize])[middle] ^= 1
         elif self.kind == "nan" and result.is_floating_point():
             result[middle] = torch.nan
         elif self.kind == "wrong" and result.is_floating_point():

@@ -1,10 +1,11 @@
 """The device's kernels: each runs the CPU's on the same memory, with the vendor's oddities and the planted fault."""
 
 import functools
+import random
 
 import torch
 
-from simulated_device import arithmetic
+from simulated_device import arithmetic, libraries
 from simulated_device.tensors import HOST, map_tensors, on_device, on_host, tensors_in
 
 aten = torch.ops.aten
@@ -19,6 +20,9 @@ ALLOCATES_ONLY = {"empty", "empty_strided"}
 def register(runtime):
     with_cpu_kernel = torch._C._dispatch_get_registrations_for_dispatch_key("CPU")
     names = {name.removeprefix("aten::") for name in with_cpu_kernel if name.startswith("aten::")}
+    if runtime.dispatch_key == "CUDA":
+        names.update(libraries.CUDA_ONLY)
+        libraries.fuse_attention(library)
     for name in names.union(VENDORS_OWN) - {"resize_"}:
         library.impl(name, functools.partial(_kernel, runtime, name), runtime.dispatch_key)
     library.impl("resize_", functools.partial(_resize, runtime), runtime.dispatch_key)
@@ -69,6 +73,10 @@ def _kernel(runtime, full_name, /, *args, **kwargs):
 
 def _run(runtime, operator, name, index, args, kwargs):
     runtime.before_operator(name)
+    if name in runtime.lacks:
+        raise NotImplementedError(
+            f"Could not run 'aten::{name}' with arguments from the '{runtime.dispatch_key}' backend"
+        )
     fault = runtime.fault(name, index)
     if fault:
         fault.interrupt()
@@ -84,14 +92,18 @@ def _run(runtime, operator, name, index, args, kwargs):
     elif name in ("_softmax_backward_data", "_log_softmax_backward_data") and args[0].dtype != args[3]:
         result = operator(*args[:3], args[0].dtype).to(args[3])
     else:
-        result = operator(*args, **kwargs)
+        result = libraries.CUDA_ONLY.get(name, operator)(*args, **kwargs)
     outputs = tensors_in(result)
+    if name in runtime.unordered:
+        libraries.reorder_sums(outputs)
+    elif name in arithmetic.MATMUL_FACTORS and runtime.visible[index] in runtime.other_model:
+        libraries.reorder_sums(outputs, random.Random(0))
     if runtime.saturates and name not in ALLOCATES_ONLY and not _is_plain_copy(name, args, outputs):
         for output in outputs:
             if output.dtype == torch.float16:
                 arithmetic.saturate(output)
-    if fault and outputs:
-        fault.corrupt(outputs[0])
+    if fault and (results := outputs or tensors_in(args[:1])):
+        fault.corrupt(results[0])
     return result
 
 

@@ -13,11 +13,15 @@ class Runtime:
     device_type: str
     dispatch_key = "PrivateUse1"
     saturates = False
+    # The operators whose threads add in any order.
+    unordered = ()
 
     def __init__(self):
         self.physical_count = int(os.environ.get("SIMULATED_DEVICES", "2"))
         self.capacity = int(os.environ.get("SIMULATED_MEMORY_MB", "1024")) << 20
         self.planted = Fault.from_environment()
+        self.lacks = os.environ.get("SIMULATED_LACKS", "").split(",")
+        self.other_model = [int(index) for index in os.environ.get("SIMULATED_OTHER_MODEL", "").split()]
         self.used = collections.Counter()
         self.current = 0
         self.opened = set()

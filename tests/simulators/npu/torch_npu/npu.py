@@ -22,6 +22,11 @@ conv = SimpleNamespace(allow_hf32=True)
 
 class _Ascend(Runtime):
     device_type = "npu"
+    # From the list of operators that repeat only in deterministic mode, in CANN's operator specifications.
+    unordered = (
+        *("mm", "bmm", "addmm", "sum", "mean", "convolution_backward", "native_batch_norm", "nll_loss_forward"),
+        *("native_layer_norm_backward", "embedding_dense_backward", "index_add", "linalg_vector_norm"),
+    )
     saturates = _FIRST_GENERATION or os.environ.get("INF_NAN_MODE_FORCE_DISABLE") == "1"
 
     def __init__(self):
