@@ -48,10 +48,13 @@ CODES = {
     **_each("row-remap-failed row-remap-pending rows-remapped page-retirement-pending pages-retired"),
     **_each("ecc-uncorrected ecc-history sram-threshold fabric-not-ready nvlink-down"),
     **_each("power-limit-lowered thermal-slowdown hardware-slowdown clock-low pcie-link-degraded pcie-replays"),
+    # AMD
+    **_each("page-retirement-failed xgmi-down xgmi-errors gpu-reset gpu-page-fault"),
     # TPU
     **_each("tpu-lock-file"),
     # Ascend
     **_each("cann-missing cann-not-sourced npu-health npu-hot npu-memory-taken"),
+    **_each("hccs-down hccs-degraded hccs-errors npu-port-down npu-port-unreachable"),
 }
 
 

@@ -25,7 +25,7 @@ class Option(NamedTuple):
 
 
 OPTIONS = (
-    Option("--accel", "KIND", "cuda, tpu, xla, npu, cpu or auto. Typed with no path, it starts the readiness run"),
+    Option("--accel", "KIND", "cuda, rocm, tpu, xla, npu, cpu or auto. With no path, it starts the readiness run"),
     Option("--accel-level", "LEVEL", "quick, standard (the default) or deep"),
     Option("--accel-devices", "LIST", "only these devices, as in 0,2-3 (default: all that are visible)"),
     Option("--accel-dtypes", "LIST", "only these of fp32, bf16, fp16, fp64 (default: all that the device has)"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from pathlib import Path
@@ -159,6 +159,10 @@ class Backend(ABC):
     def worker_variables(self, index: int, count: int) -> dict[str, str]:
         """Variables to set, before `load`, for the worker of one of `count` devices. Not for a layout that forks."""
         return {}
+
+    def largest_group(self, devices: Sequence[Device], shared: Collection[str]) -> list[Device]:
+        """The most of these that its library lets form a group. Other processes use those whose ids are `shared`."""
+        return list(devices)
 
     # In a worker without torch. These only read the host.
 

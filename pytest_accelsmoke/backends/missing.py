@@ -1,7 +1,7 @@
 """The findings for devices that go missing, in the same words for every vendor."""
 
 from pytest_accelsmoke.analysis.blame import reported
-from pytest_accelsmoke.backends.registry import present_kind
+from pytest_accelsmoke.backends.registry import present_kind, synonyms
 from pytest_accelsmoke.host import pci
 from pytest_accelsmoke.results import Finding
 from pytest_accelsmoke.text import counted
@@ -12,7 +12,7 @@ def no_accelerator(kind: str, noun: str) -> Finding:
         "none on the PCI bus and no device node" if pci.is_readable() else "no device node, and no PCI bus to look at"
     )
     other = present_kind()
-    if other and other != kind:
+    if other and kind not in synonyms(other):
         fix = f"This machine has another kind: use --accel={other}."
     else:
         fix = "Run on a machine that has one (a container must be given it), or use --accel=cpu."

@@ -47,6 +47,11 @@ def present_kind() -> str | None:
     return str(kind) if presence else None
 
 
+def synonyms(kind: str) -> set[str]:
+    """Return the kinds that name the same back end on this machine, such as `cuda` and `rocm`."""
+    return {kind}.union(*(vendor.synonyms(kind) for vendor in vendors() if hasattr(vendor, "synonyms")))
+
+
 def backend_for(kind: str) -> Backend:
     """Raises Unusable for `auto` on a machine with no accelerator, and for an added back end that will not load."""
     kind = (present_kind() or kind) if kind == "auto" else kind

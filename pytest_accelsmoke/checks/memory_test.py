@@ -46,9 +46,12 @@ class MemoryTest:
             self._report_progress("writing", number)
 
     def invert(self) -> None:
-        for block in self.blocks:
-            block.bitwise_not_()
+        # Not `bitwise_not`, which an Ascend runs on a slow control processor.
+        all_ones = self._device.put(self._columns | -1)
+        for number, block in enumerate(self.blocks):
+            block.bitwise_xor_(all_ones)
             self._device.synchronize()
+            self._report_progress("inverting", number)
         self._rows = ~self._rows
 
     def verify(self, what: str) -> None:

@@ -50,7 +50,7 @@ class Health:
         for check in (check for check in checks_up_to(self._settings.level) if check.scope == "health"):
             for device in devices:
                 job, began = Job(check, device.id), time.monotonic()
-                found = self._ask(device, _check_health, job, device)
+                found = self._ask(device, _check_health, job, device, self._settings.group)
                 if found is not None:
                     self._results[job] = replace(Result.of(found, time.monotonic() - began), limit=self._limit)
         return facts, dict(self._results)
@@ -123,7 +123,9 @@ def _ask_monitor(question: str, *arguments: Any) -> Any:
     return getattr(_monitor, question)(*arguments)
 
 
-def _check_health(job: Job, device: Device) -> Inspection | None:
+def _check_health(job: Job, device: Device, across_nodes: bool) -> Inspection | None:
     server.step("asking the driver", "device")
     found: Inspection | None = job.function(_monitor, device)
+    if found and across_nodes and job.check.id == "health" and (port := _monitor.network_health(device)):
+        found = Survey().include(found).include(port)
     return found if job.check.id == "health" else found or Inspection()

@@ -177,7 +177,10 @@ class Schedule:
             has_failed = any(device.id in self._sick for device in chosen)
             self._skip(jobs.values(), Result.not_run(reason) if has_failed else Result.skipped(reason))
             return []
-        return members
+        allowed = self._node.backend.largest_group(members, self._pool.shared)
+        left_out = [jobs[device.id] for device in members if device not in allowed]
+        self._skip(left_out, Result.skipped("the collective library allows no group of this device and the others"))
+        return allowed
 
     def _run_in_group(self, group: Group, jobs: dict[str, Job]) -> None:
         results = run_in_group(self._pool, group, jobs)

@@ -78,6 +78,10 @@ class Monitor:
         """The device's state before the checks. With None, the record says that there are no readings."""
         return None
 
+    def network_health(self, device: Device) -> Inspection | None:
+        """The state of the device's own network port, if it has one. Asked only in a run across nodes."""
+        return None
+
     def sample(self, device: Device) -> Sample | None:
         return None
 

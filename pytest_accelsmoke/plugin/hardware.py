@@ -10,7 +10,7 @@ import pytest
 
 from pytest_accelsmoke.backends.base import Backend, Inventory
 from pytest_accelsmoke.backends.cpu import CpuBackend
-from pytest_accelsmoke.backends.registry import backend_for, parse_kind, present_kind
+from pytest_accelsmoke.backends.registry import backend_for, parse_kind, present_kind, synonyms
 from pytest_accelsmoke.engine.discovery import discover, without_repeats
 from pytest_accelsmoke.engine.loader import Loader
 from pytest_accelsmoke.engine.startup import Startup
@@ -104,7 +104,7 @@ def _wrong_kind(kind: str, test: pytest.Item) -> str | None:
         except InputError as error:
             # Or a misspelt kind would skip the test for ever.
             pytest.fail(f"the accel marker: {error}", pytrace=False)
-        serves = {kind, *(["xla"] if kind == "tpu" else []), *(["auto"] if kind != "cpu" else [])}
+        serves = {*synonyms(kind), *(["xla"] if kind == "tpu" else []), *(["auto"] if kind != "cpu" else [])}
         if kinds and not serves.intersection(kinds):
             return f"needs {' or '.join(kinds)}, and this run is on {kind}"
     return None

@@ -1,10 +1,14 @@
 """The parts of the Ascend back end that need no device."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 
 from pytest_accelsmoke.backends.ascend.backend import NpuBackend
+from pytest_accelsmoke.backends.ascend.packages import compiles_convolutions
+from pytest_accelsmoke.checks.memory_test import MemoryTest
+from pytest_accelsmoke.results import Device
 
 FALLBACK = (
     "[W VariableFallbackKernel.cpp:230] Warning: CAUTION: The operator '{}' is not currently supported on the NPU "
@@ -54,3 +58,53 @@ def test_a_jobs_ports_are_kept_and_its_logs_and_rank_table_are_not(monkeypatch, 
     assert alone["ASCEND_PROCESS_LOG_PATH"].startswith(str(tmp_path))
     assert alone["RANK_TABLE_FILE"] is None
     assert "RANK_TABLE_FILE" not in NpuBackend().variables(tmp_path, alone=False)
+
+
+@pytest.mark.parametrize(
+    ("chip", "physical", "shared", "expected"),
+    [
+        ("Ascend910B", "01234567", "", "01234567"),
+        ("Ascend910ProB", "0124567", "", "4567"),
+        ("Ascend910A", "012", "", "01"),
+        ("Ascend910A", "345", "", "45"),
+        ("Ascend910A", "34", "", "3"),
+        ("Ascend910A", "0123", "0", "12"),
+        ("Ascend910A", "0", "0", ""),
+        ("Ascend310P3", "012", "1", "02"),
+        ("Ascend910B3", "0124567", "1", "0124567"),
+    ],
+)
+def test_the_largest_group_that_hccl_allows(chip, physical, shared, expected):
+    devices = [Device(f"npu:{index}", chip, physical_index=int(digit)) for index, digit in enumerate(physical)]
+    group = NpuBackend().largest_group(devices, {f"npu:{digit}" for digit in shared})
+    assert "".join(str(device.physical_index) for device in group) == expected
+
+
+@pytest.mark.parametrize(
+    ("version", "compiles"),
+    [("2.9.0", True), ("2.7.1.post2", True), ("2.5.1rc1", True), ("2.7.1.post4", False), ("2.15.0+git1", False)],
+)
+def test_older_releases_compile_an_a2s_first_convolution(version, compiles):
+    assert compiles_convolutions(version) == compiles
+
+
+def test_the_memory_test_inverts_without_the_control_processor():
+    import torch
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if args and args[0] is test.blocks[0]:
+                operators.append(str(operator))
+            return operator(*args, **kwargs or {})
+
+    operators, progress = [], []
+    device = SimpleNamespace(put=torch.clone, fetch=torch.clone, synchronize=int, still_working=progress.append)
+    test = MemoryTest(device, 2 << 20)
+    test.fill()
+    before = test.blocks[0].clone()
+    with Noting():
+        test.invert()
+    assert operators == ["aten.bitwise_xor_.Tensor"]
+    assert torch.equal(test.blocks[0], ~before)
+    assert progress[-1].startswith("inverting")

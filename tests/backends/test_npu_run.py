@@ -11,8 +11,9 @@ def test_an_operator_that_runs_on_the_cpu_does_not_pass(tmp_path):
     assert run.ids("failed", "npu:0") == {"convolution"}
 
 
-def test_a_first_chip_that_will_not_start_is_explained_by_canns_log(tmp_path):
-    run = Node(tmp_path, "npu").check(
+def test_a_first_chip_that_will_not_start_is_explained_and_two_of_the_other_910as_form_a_group(tmp_path):
+    run = Node(tmp_path, "npu", count=4).check(
+        SIMULATED_CHIP="910A",
         SIMULATED_FAULT="error:start@0",
         SIMULATED_ERROR="SetDevice failed: ERR00100 PTA call acl api failed",
         SIMULATED_PLOG="[ERROR] RUNTIME(71,python): HBM MULTI BIT ECC ERROR on device 0",
@@ -20,7 +21,8 @@ def test_a_first_chip_that_will_not_start_is_explained_by_canns_log(tmp_path):
     )
 
     assert {(device, blame) for _, device, blame in run.blamed()} == {("npu:0", "hardware")}, run
-    assert [device["verdict"] for device in run.record["devices"]] == ["not_ready", "ready"]
+    assert [device["verdict"] for device in run.record["devices"]] == ["not_ready", "ready", "ready", "ready"]
+    assert ["ddp" in run.ids("passed", f"npu:{index}") for index in range(4)] == [False, True, True, False]
     assert not (tmp_path / "home" / "ascend").exists()
 
 

@@ -106,7 +106,7 @@ def test_chip_that_goes_bad_under_load(node):
     node.set_npu_smi(npu_smi_table([{"health": "Critical"}, {}, {}, {}]))
     inspection = monitor.health_under_load(npu(0), [Sample(temperature_c=101, power_w=300)])
     assert brief(inspection) == ["npu-health fail hardware", "npu-hot warn hardware"]
-    assert inspection.metrics == {"temperature_c": 101, "power_w": 300}
+    assert (inspection.metrics["temperature_c"], inspection.metrics["power_w"]) == (101, 300)
 
 
 def test_device_is_found_as_the_runtime_finds_it(node, monkeypatch):

@@ -11,6 +11,8 @@ import os
 import uuid
 from pathlib import Path
 
+from tests.simulators import amdgpu, ascend_tools
+
 NVML_FOLDER = Path(__file__).parent / "nvml"
 TORCH_FOLDER = Path(importlib.util.find_spec("torch").origin).parent
 UPTIME = 100_000
@@ -140,9 +142,9 @@ class Machine:
         return self.write("/proc/driver/nvidia/version", banner).set_nvml(gpus=[{}] * count, driver=driver_version)
 
     def add_amd_gpus(self, count):
-        for index in range(count):
-            self.add_pci(f"0000:{0x60 + index:02x}:00.0", 0x1002, 0x74A1, 0x120000, "amdgpu")
-        return self.write("/dev/kfd")
+        """MI300Xs in one hive. See amdgpu.py for other models, and for faults."""
+        amdgpu.add_gpus(self, count)
+        return self
 
     def add_tpus(self, count, generation="v5e"):
         """Up to v4 the nodes are /dev/accelN; later ones are /dev/vfio/N, counted here from 10."""
@@ -159,18 +161,19 @@ class Machine:
                 self.write(f"/dev/accel{index}")
         return self
 
-    def add_npus(self, count):
+    def add_npus(self, count, model=0xD802):
+        """A2s. A 910A's model is 0xD801, and a 310P's 0xD500."""
         for index in range(count):
-            self.add_pci(f"0000:{0xC1 + index:02x}:00.0", 0x19E5, 0xD802, 0x120000, "devdrv_device_driver")
+            self.add_pci(f"0000:{0xC1 + index:02x}:00.0", 0x19E5, model, 0x120000, "devdrv_device_driver")
             self.write(f"/dev/davinci{index}")
         self.write("/dev/davinci_manager").write("/dev/hisi_hdc").write("/dev/devmm_svm")
         self.write("/usr/local/Ascend/driver/version.info", "Version=24.1.rc1")
+        ascend_tools.answer_as_healthy(self, count)
         return self.set_npu_smi(npu_smi_table([{}] * count))
 
     def set_npu_smi(self, output, status=0):
-        self.write("/usr/local/sbin/npu-smi.txt", output)
-        self.write("/usr/local/sbin/npu-smi", f'#!/bin/sh\n/bin/cat "$0.txt"\nexit {status}')
-        self.path("/usr/local/sbin/npu-smi").chmod(0o755)
+        """What `npu-smi info` prints. See ascend_tools.py for its other answers."""
+        ascend_tools.answer(self, "npu-smi info", output, status)
         return self
 
     def add_infiniband(self, adapter, state="4: ACTIVE", physical="5: LinkUp", rate=400, times_down=0, board="MT_1"):
@@ -187,7 +190,7 @@ class Machine:
         return self
 
 
-def npu_smi_table(chips):
+def npu_smi_table(chips, name="910B3"):
     """`npu-smi info` of an A2 server. Each chip may give its health, temperature, used_mib and processes."""
     rule = "+" + "=" * 90 + "+"
     lines = [
@@ -197,7 +200,7 @@ def npu_smi_table(chips):
     for card, chip in enumerate(chips):
         lines += [
             rule,
-            f"| {card}  910B3 | {chip.get('health', 'OK')} | 95.5   {chip.get('temperature', 41)}   0    / 0 |",
+            f"| {card}  {name} | {chip.get('health', 'OK')} | 95.5   {chip.get('temperature', 41)}   0    / 0 |",
             f"| 0 | 0000:{0xC1 + card:02X}:00.0 | 0    0    / 0    {chip.get('used_mib', 3300):<5}/ 65536 |",
         ]
     lines += [rule, "| NPU     Chip | Process id | Process name | Process memory(MB) |", rule]

@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pytest_accelsmoke.backends.ascend import layers, packages
-from pytest_accelsmoke.backends.base import SEPARATE, Backend, Inventory, Traits, Unusable
-from pytest_accelsmoke.host import system
+from pytest_accelsmoke.backends.ascend import hccl, layers, packages
+from pytest_accelsmoke.backends.base import SEPARATE, Backend, Inventory, Layout, Traits, Unusable
 from pytest_accelsmoke.host.installed import TorchBuild
 from pytest_accelsmoke.host.readings import Monitor, Needs
 from pytest_accelsmoke.host.survey import Survey
@@ -29,8 +28,6 @@ from pytest_accelsmoke.results import Device, Finding, Inspection
 if TYPE_CHECKING:
     import torch
 
-# Chips that multiply fp32 through fp16. "Ascend910B" with no digit is one of them; "Ascend910B3" is an A2.
-_FP16_CHIPS = re.compile(r"Ascend(310\w*|910(Pro|Premium)?[AB])")
 _FALLBACK_WARNING = re.compile(r"operator '?(\w+::[\w.]*\w).*fall ?back to (?:run on the )?CPU")
 # Each keeps that warning from being written.
 _HIDES_FALLBACKS = (
@@ -58,9 +55,16 @@ class NpuBackend(Backend):
     )
     support_commands = (("npu-smi", "info"),)
 
+    def __init__(self) -> None:
+        if layers.has_310p():
+            # Its group must be formed before the process has taken much of the chip's memory.
+            self.layout = Layout(forks_after_load=False, ranks_need_new_workers=True)
+
+    def largest_group(self, devices: Sequence[Device], shared: Collection[str]) -> list[Device]:
+        return hccl.largest_group(devices, shared)
+
     def count_on_bus(self) -> int | None:
-        count = len(layers.ascend_chips())
-        return count if count >= len(system.device_nodes("davinci")) else None
+        return layers.count_on_bus()
 
     def inspect_layers(self, environ: Mapping[str, str], torch_count: int | None) -> Inspection:
         return layers.inspect_layers(environ, torch_count)
@@ -171,9 +175,10 @@ def _describe(index: int) -> Device:
 
 def _traits(chip: str) -> Traits:
     import torch
+    import torch_npu
 
     npu = _npu()
-    through_fp16 = bool(_FP16_CHIPS.fullmatch(chip))
+    through_fp16 = hccl.is_first_generation(chip)
 
     def rounding(settings: Any) -> str:
         # HF32 keeps at least the bits that TF32 does.
@@ -184,7 +189,7 @@ def _traits(chip: str) -> Traits:
         matmul_rounding=rounding(npu.matmul),
         convolution_rounding=rounding(npu.conv),
         saturates=not npu.utils.is_support_inf_nan(),
-        compiles_first=through_fp16,
+        compiles_first=through_fp16 or packages.compiles_convolutions(torch_npu.__version__),
         # Before that, a data loader pins for CUDA unless it is told the device.
         pins_memory=torch.__version__ >= "2.7",
         compiler=None,

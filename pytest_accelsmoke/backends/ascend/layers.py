@@ -11,6 +11,8 @@ from pytest_accelsmoke.results import Finding
 
 _NOUN = "NPU"
 _HUAWEI = 0x19E5
+_310P = 0xD500
+_FIRST_VIRTUAL_NODE = 100
 _MANAGER_NODE = "/dev/davinci_manager"
 _DOCKER_FIX = (
     "Start it with --device /dev/davinci0 (one for each chip) --device /dev/davinci_manager --device /dev/devmm_svm "
@@ -19,7 +21,28 @@ _DOCKER_FIX = (
 
 
 def ascend_chips() -> list[pci.Function]:
-    return [function for function in pci.functions(_HUAWEI) if function.base_class == pci.ACCELERATOR_CLASS]
+    """Without the virtual functions into which a host splits them."""
+    chips = (function for function in pci.functions(_HUAWEI) if function.base_class == pci.ACCELERATOR_CLASS)
+    return [chip for chip in chips if not system.exists(f"{chip.folder}/physfn")]
+
+
+def has_310p() -> bool:
+    return any(chip.model == _310P for chip in ascend_chips())
+
+
+def count_on_bus() -> int | None:
+    """Return None where a function of the bus may stand for several devices: on a 300I Duo, or with virtual NPUs."""
+    count, nodes = len(ascend_chips()), system.device_nodes("davinci")
+    may_be_more = has_only_virtual_nodes() or (has_310p() and system.in_container())
+    return None if may_be_more or count < len(nodes) else count
+
+
+def node_number(node: str) -> int:
+    return int(node.removeprefix("/dev/davinci"))
+
+
+def has_only_virtual_nodes() -> bool:
+    return min(map(node_number, usable_nodes()), default=0) >= _FIRST_VIRTUAL_NODE
 
 
 def selection(count: int, environ: Mapping[str, str]) -> Selection:
@@ -47,10 +70,14 @@ def inspect_layers(environ: Mapping[str, str], torch_count: int | None) -> Surve
     survey.report(visible.finding())
     if not torch_count:
         survey.report(_judge_manager())
-    elif torch_count < len(usable) and visible.value is None and not system.in_container():
-        # torch_npu's count is the driver's own.
+    elif torch_count < len(usable) and visible.value is None and _counts_every_chip():
         return survey.report(missing.lost(_NOUN, len(usable), torch_count))
     return survey.report(missing.torch_sees_fewer(_NOUN, len(visible.chosen), torch_count))
+
+
+def _counts_every_chip() -> bool:
+    """torch_npu's count is the driver's own, which may leave out a chip that is split into virtual ones."""
+    return not (system.in_container() or system.device_nodes("vdavinci"))
 
 
 def _judge_nodes(chips: list[pci.Function], nodes: list[str], usable: list[str]) -> Finding | None:

@@ -1,90 +1,192 @@
-"""The health of Ascend chips, through npu-smi."""
+"""The health of Ascend chips, through npu-smi and hccn_tool."""
 
+import contextlib
 import os
 import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypeVar
 
-from pytest_accelsmoke.analysis.blame import reported
-from pytest_accelsmoke.backends.ascend import layers
-from pytest_accelsmoke.backends.ascend.npu_smi import Chip, NpuSmiError, read_chips
+from pytest_accelsmoke.backends.ascend import details, layers, rules
+from pytest_accelsmoke.backends.ascend.npu_smi import Chip, read_chips
+from pytest_accelsmoke.backends.ascend.tools import ToolError, run_tool
 from pytest_accelsmoke.host.pci import normal_address
-from pytest_accelsmoke.host.readings import CHECK_COOLING, DeviceFacts, Monitor, Sample, load_metrics
+from pytest_accelsmoke.host.readings import DeviceFacts, Monitor, Sample, load_metrics
 from pytest_accelsmoke.host.survey import Survey
-from pytest_accelsmoke.results import Device, Finding, Severity
-from pytest_accelsmoke.text import size_text
+from pytest_accelsmoke.results import Device
 
+T = TypeVar("T")
 # npu-smi is slow and reports on all chips at once, so one table serves the calls that come close together.
 _TABLE_SECONDS = 1.0
-_HOT_C = 95
-_SEVERITIES: dict[str, Severity] = {"warning": "warn", "alarm": "fail", "critical": "fail"}
+# Every other query is of one chip, so they run side by side. One that is slow is given up, and is no stuck device.
+_QUERIES_AT_ONCE, _QUERY_SECONDS = 8, 4.0
+
+
+@dataclass(frozen=True)
+class _Reading:
+    ecc: details.Ecc | None = None
+    hccs: details.Hccs | None = None
+    # The code and the severity of each finding.
+    findings: frozenset[tuple[str, str]] = frozenset()
 
 
 class AscendMonitor(Monitor):
     def __init__(self) -> None:
         self._chips: list[Chip] = []
-        self._problem: NpuSmiError | None = None
+        self._problem: ToolError | None = None
         self._read_at: float | None = None
         self._checks_are_running = False
-        self._health_at_start: dict[str, str] = {}
+        self._starts: dict[str, _Reading] = {}
+        self._threads = ThreadPoolExecutor(_QUERIES_AT_ONCE)
+        self._answers: dict[tuple[str, ...], Future[str]] = {}
 
     def devices(self) -> list[Device]:
         count = len(layers.selection(len(layers.usable_nodes()), os.environ).chosen)
-        return [Device(f"npu:{index}", "Ascend NPU") for index in range(count)]
+        devices = [Device(f"npu:{index}", "Ascend NPU") for index in range(count)]
+        for device in devices:
+            with contextlib.suppress(ToolError):
+                chip = self._chip(device)
+                device.name = f"Ascend{chip.name.removeprefix('Ascend')}"
+                device.memory_bytes = chip.memory_mib[1] * 2**20 if chip.memory_mib else None
+        return devices
 
     def facts(self, device: Device) -> DeviceFacts:
+        is_virtual = "vir" in device.name or layers.has_only_virtual_nodes()
         try:
             chip = self._chip(device)
-        except NpuSmiError:
-            return DeviceFacts()
-        return DeviceFacts(chip.physical_index, chip.pci, holders=chip.holders)
+        except ToolError:
+            return DeviceFacts(is_slice=is_virtual)
+        self._ask_ahead("board", "ecc", "hccs")
+        facts = DeviceFacts(self._physical_index(chip), chip.pci, holders=chip.holders)
+        facts.is_slice = is_virtual or chip.is_slice
+        with contextlib.suppress(ToolError):
+            facts.serial, facts.firmware = details.parse_board(self._query(chip, "board").result())
+        return facts
 
     def health(self, device: Device) -> Survey:
         self._checks_are_running = True
         try:
             chip = self._chip(device)
-        except NpuSmiError as error:
+        except ToolError as error:
             return Survey(not_checked=[f"NPU health: {error}"])
-        self._health_at_start[device.id] = chip.health
-        survey = Survey().report(_judge_health(chip)).report(_judge_memory(chip))
+        survey, self._starts[device.id] = self._inspect(chip, _Reading())
+        survey.report(rules.judge_memory(chip))
         if chip.memory_mib:
             survey.metrics["memory_used_bytes"] = chip.memory_mib[0] * 2**20
         return survey.about(device)
 
+    def network_health(self, device: Device) -> Survey:
+        try:
+            port = self._physical_index(self._chip(device))
+            if port is None:
+                raise ToolError("the chip's physical id is unknown")
+            others = {self._physical_index(chip) for chip in self._chips} - {port, None}
+            links = {each: self._ask("hccn_tool", "-i", str(each), "-link", "-g") for each in (port, *others)}
+            if details.parse_link(links.pop(port).result()):
+                answer = self._ask("hccn_tool", "-i", str(port), "-net_health", "-g").result()
+                return Survey().report(rules.judge_net_health(details.parse_net_health(answer), port)).about(device)
+        except ToolError as error:
+            return Survey(not_checked=[f"the NPU's network port: {error}"])
+        times_up = _parsed(self._ask("hccn_tool", "-i", str(port), "-link_stat", "-g"), details.parse_times_up)
+        twins_up = sum(bool(_parsed(link, details.parse_link)) for link in links.values())
+        return Survey([rules.judge_port_down(times_up or 0, twins_up)]).about(device)
+
     def sample(self, device: Device) -> Sample | None:
         try:
             chip = self._chip(device)
-        except NpuSmiError:
+        except ToolError:
             return None
         return Sample(temperature_c=chip.temperature_c, power_w=chip.power_w)
 
     def health_under_load(self, device: Device, samples: list[Sample]) -> Survey:
         if self._checks_are_running:
-            # The last table may be from before the load ended.
-            self._checks_are_running, self._read_at = False, None
+            # The last answers may be from before the load ended.
+            self._checks_are_running, self._read_at, self._answers = False, None, {}
         try:
             chip = self._chip(device)
-        except NpuSmiError as error:
+        except ToolError as error:
             return Survey(not_checked=[f"NPU health after the checks: {error}"], metrics=load_metrics(samples))
-        survey = Survey(metrics=load_metrics([*samples, Sample(chip.temperature_c, power_w=chip.power_w)]))
-        if chip.health != self._health_at_start.get(device.id):
-            survey.report(_judge_health(chip))
+        start = self._starts.get(device.id, _Reading())
+        survey, _ = self._inspect(chip, start)
+        survey.findings = [one for one in survey.findings if (one.code, one.severity) not in start.findings]
+        survey.metrics |= load_metrics([*samples, Sample(chip.temperature_c, power_w=chip.power_w)])
         if "temperature_c" in survey.metrics:
-            survey.report(_judge_temperature(survey.metrics["temperature_c"]))
+            survey.report(rules.judge_temperature(survey.metrics["temperature_c"]))
         else:
             survey.not_checked.append("NPU temperature: npu-smi gives none")
         return survey.about(device)
+
+    def _inspect(self, chip: Chip, before: _Reading) -> tuple[Survey, _Reading]:
+        self._ask_ahead("ecc", "hccs")
+        survey = Survey()
+
+        def read(subject: str, topic: str, parse: Callable[[str], T]) -> T | None:
+            try:
+                return parse(self._query(chip, topic).result())
+            except ToolError as error:
+                survey.not_checked.append(f"{subject}: {error}")
+                return None
+
+        if chip.health.lower() != "ok":
+            survey.report(rules.judge_health(chip, read("NPU fault codes", "health", details.parse_codes) or []))
+        if ecc := read("ECC errors", "ecc", lambda text: details.parse_ecc(text, chip.number)):
+            survey.report(rules.judge_ecc(ecc, before.ecc))
+            survey.metrics |= {
+                "ecc_corrected_errors": ecc.corrected,
+                "ecc_uncorrected_errors": ecc.uncorrected,
+                "retired_pages": ecc.isolated_pages,
+            }
+        if hccs := read("HCCS links", "hccs", details.parse_hccs):
+            survey.report(rules.judge_hccs(hccs, before.hccs, hccs.is_ok or self._has_hccs(before)))
+            survey.metrics |= {"hccs_errors": hccs.errors, "hccs_replays": hccs.retries}
+        return survey, _Reading(ecc, hccs, frozenset((one.code, one.severity) for one in survey.findings))
+
+    def _has_hccs(self, before: _Reading) -> bool:
+        answers = [self._query(chip, "hccs") for chip in self._chips]
+        readings = [before.hccs, *(_parsed(answer, details.parse_hccs) for answer in answers)]
+        return any(any(links.lanes) for links in readings if links)
+
+    def _ask_ahead(self, *topics: str) -> None:
+        for position in layers.selection(len(self._chips), os.environ).chosen:
+            for topic in topics:
+                self._query(self._chips[position], topic)
+
+    def _query(self, chip: Chip, topic: str) -> Future[str]:
+        of_card = topic in ("board", "ecc")
+        return self._ask("npu-smi", "info", "-t", topic, *(chip.arguments[:2] if of_card else chip.arguments))
+
+    def _ask(self, *command: str) -> Future[str]:
+        if command not in self._answers:
+            self._answers[command] = self._threads.submit(run_tool, *command, seconds=_QUERY_SECONDS)
+        return self._answers[command]
+
+    def _physical_index(self, chip: Chip) -> int | None:
+        """Only the table of an A3 has it. Elsewhere it is the number of the chip's device node."""
+        nodes = layers.usable_nodes()
+        if chip.physical_index is None and len(nodes) == len(self._chips):
+            return layers.node_number(nodes[self._chips.index(chip)])
+        return chip.physical_index
 
     def _chip(self, device: Device) -> Chip:
         if self._read_at is None or time.monotonic() - self._read_at > _TABLE_SECONDS:
             try:
                 self._chips, self._problem = read_chips(), None
-            except NpuSmiError as error:
+            except ToolError as error:
                 self._problem = error
             self._read_at = time.monotonic()
         if self._problem:
             raise self._problem
         if chip := _find(device, self._chips):
             return chip
-        raise NpuSmiError("npu-smi lists no chip that is certain to be this device")
+        raise ToolError("npu-smi lists no chip that is certain to be this device")
+
+
+def _parsed(answer: Future[str], parse: Callable[[str], T]) -> T | None:
+    try:
+        return parse(answer.result())
+    except ToolError:
+        return None
 
 
 def _find(device: Device, chips: list[Chip]) -> Chip | None:
@@ -97,32 +199,3 @@ def _find(device: Device, chips: list[Chip]) -> Chip | None:
         return None
     chosen = layers.selection(len(chips), os.environ).chosen
     return chips[chosen[device.index]] if device.index < len(chosen) else None
-
-
-def _judge_health(chip: Chip) -> Finding | None:
-    if chip.health.lower() == "ok":
-        return None
-    message = f"the NPU's health is {chip.health}: npu-smi says so of card {chip.card}, expected OK"
-    fix = f"Read the error code: npu-smi info -t health -i {chip.card}"
-    if chip.number is not None:
-        fix += f" -c {chip.number}"
-    if severity := _SEVERITIES.get(chip.health.lower()):
-        return reported("npu-health", severity, "hardware", message, fix, "inspect")
-    return Finding("npu-health", "warn", "unknown", message, fix, "inspect")
-
-
-def _judge_memory(chip: Chip) -> Finding | None:
-    if chip.holders or chip.memory_mib is None or chip.memory_mib[0] * 2 < chip.memory_mib[1]:
-        return None
-    used, total = (size_text(mebibytes * 2**20) for mebibytes in chip.memory_mib)
-    message = f"the NPU's memory is taken: {used} of {total} in use, by no process that is visible here"
-    return Finding(
-        "npu-memory-taken", "note", "busy", message, "Run npu-smi info on the host to find the owner.", "retry"
-    )
-
-
-def _judge_temperature(degrees: float) -> Finding | None:
-    if degrees < _HOT_C:
-        return None
-    message = f"the NPU is hot: {degrees:.0f} C, expected under {_HOT_C} C"
-    return reported("npu-hot", "warn", "hardware", message, CHECK_COOLING, "inspect")

@@ -1,23 +1,17 @@
 """Runs `npu-smi info` and reads its tables, whose columns vary by product and driver."""
 
-import os
 import re
-import shutil
-import subprocess
 from dataclasses import dataclass, field
 
-from pytest_accelsmoke.host import system
+from pytest_accelsmoke.backends.ascend.tools import ToolError, run_tool
 from pytest_accelsmoke.host.pci import normal_address
 from pytest_accelsmoke.host.readings import Holder
-from pytest_accelsmoke.text import decode, one_line
+from pytest_accelsmoke.text import one_line
 
-_FOLDERS = ("/usr/local/sbin", "/usr/local/bin", "/usr/local/Ascend/driver/tools")
 _WORD = re.compile(r"[^\s/]+(?: ?/ ?[^\s/]+)?")
-_HEADING = re.compile(r"Process \w+|(?:NPU|Chip) (?:ID|Util)|[\w-]+")
-
-
-class NpuSmiError(Exception):
-    pass
+_HEADING = re.compile(r"Process(?: \w+)+|(?:NPU|Chip) (?:ID|Util)|[\w-]+")
+# A whole 310P shows 21,000 MB or more. A slice that is made in software keeps the name, and shows its share.
+_SMALLEST_310P_MIB = 20_000
 
 
 @dataclass
@@ -35,20 +29,20 @@ class Chip:
     # Used and total.
     memory_mib: tuple[int, int] | None
     holders: list[Holder] = field(default_factory=list)
+    # A virtual NPU, or another share of a chip.
+    is_slice: bool = False
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        """How npu-smi is told that this chip is meant."""
+        return ("-i", str(self.card), *(() if self.number is None else ("-c", str(self.number))))
 
 
 def read_chips() -> list[Chip]:
-    folders = [os.environ.get("PATH", ""), *(str(system.locate(folder)) for folder in _FOLDERS)]
-    program = shutil.which("npu-smi", path=os.pathsep.join(filter(None, folders)))
-    if program is None:
-        raise NpuSmiError("npu-smi is not installed")
-    try:
-        result = subprocess.run([program, "info"], stdin=subprocess.DEVNULL, capture_output=True, check=False)
-    except OSError as error:
-        raise NpuSmiError(f"npu-smi does not start ({error.strerror})") from None
-    if chips := parse_chips(decode(result.stdout)):
+    output = run_tool("npu-smi", "info")
+    if chips := parse_chips(output):
         return chips
-    raise NpuSmiError(f"npu-smi lists no chip ({one_line(decode(result.stderr or result.stdout), 160) or 'no output'})")
+    raise ToolError(f"npu-smi lists no chip ({one_line(output, 160) or 'no output'})")
 
 
 def parse_chips(text: str) -> list[Chip]:
@@ -67,7 +61,17 @@ def parse_chips(text: str) -> list[Chip]:
         for chip in chips:
             if pid and _address(values) in ((chip.card, chip.number), (chip.card, None)):
                 chip.holders.append(Holder(pid, one_line(values.get("Process name", "")) or None))
-    return chips
+    return _without_repeats(chips)
+
+
+def _without_repeats(chips: list[Chip]) -> list[Chip]:
+    """A container with a share of one of an A3's two dies is shown that die twice."""
+    kept: dict[object, Chip] = {}
+    for place, chip in enumerate(chips):
+        first = kept.setdefault(place if chip.physical_index is None else (chip.card, chip.physical_index), chip)
+        if first is not chip:
+            first.is_slice, first.holders = True, list(dict.fromkeys(first.holders + chip.holders))
+    return list(kept.values())
 
 
 def _by_heading(headings: list[str], cells: list[str]) -> dict[str, str]:
@@ -89,16 +93,18 @@ def _chip(values: dict[str, str]) -> Chip | None:
         return None
     usages = (re.fullmatch(r"(\d{1,9}) ?/ ?(\d{1,9})", values.get(name, "")) for name in ("HBM-Usage", "Memory-Usage"))
     memory = next(((int(usage[1]), int(usage[2])) for usage in usages if usage and int(usage[2])), None)
+    name = one_line(values.get("Name", ""))
     return Chip(
         card,
         number,
-        name=one_line(values.get("Name", "")),
+        name=name,
         health=one_line(values["Health"]),
         pci=normal_address(values.get("Bus-Id")),
         physical_index=_integer(values.get("Phy-ID")),
         power_w=_real(values.get("Power")),
         temperature_c=_real(values.get("Temp")),
         memory_mib=memory,
+        is_slice="vir" in name or (name.startswith("310P") and memory is not None and memory[1] < _SMALLEST_310P_MIB),
     )
 
 

@@ -24,19 +24,26 @@ from pytest_accelsmoke.results import Finding, Severity
 _OLDEST_SERIES, _NEWEST_SERIES = (2, 1), (2, 14)
 _DEFAULT_TORCH = "2.9.0"
 _FIRST_TORCH_WITH_AUTOLOAD = (2, 5)
-# The CANN release of each torch_npu, from COMPATIBILITY.en.md in Ascend/pytorch.
-_CANN_RELEASES = {
-    "2.5.1": "8.1",
-    "2.6.0": "8.2",
-    "2.7.1": "8.3",
-    "2.8.0": "8.3",
-    "2.7.1.post2": "8.5",
-    "2.9.0": "8.5",
-    "2.9.0.post2": "9.0",
-    "2.10.0.post4": "9.1",
-    "2.11.0": "9.1",
-    "2.12.0": "9.1",
+# The releases of torch_npu that were made for each CANN, from COMPATIBILITY.en.md in Ascend/pytorch.
+_MADE_FOR = {
+    "8.0": "2.1.0.post4 2.1.0.post6 2.1.0.post8 2.1.0.post10 2.2.0 2.2.0.post2 2.3.1 2.3.1.post2 2.3.1.post4 2.4.0 "
+    "2.4.0.post2",
+    "8.1": "2.1.0.post12 2.3.1.post6 2.4.0.post4 2.5.1",
+    "8.2": "2.1.0.post13 2.5.1.post1 2.6.0",
+    "8.3": "2.1.0.post17 2.6.0.post3 2.7.1 2.8.0",
+    "8.5": "2.6.0.post5 2.7.1.post2 2.8.0.post2 2.9.0",
+    "9.0": "2.7.1.post4 2.8.0.post4 2.9.0.post2 2.10.0",
+    "9.1": "2.7.1.post8 2.7.1.post10 2.9.0.post6 2.9.0.post8 2.10.0.post4 2.10.0.post6 2.11.0 2.11.0.post2 2.12.0 "
+    "2.12.0.post2",
+    "9.2": "2.7.1.post11 2.9.0.post9 2.10.0.post7 2.11.0.post3 2.12.0.post3 2.13.0 2.14.0",
 }
+_CANN_RELEASES = {version: cann for cann, versions in _MADE_FOR.items() for version in versions.split()}
+
+
+def compiles_convolutions(torch_npu: str) -> bool:
+    """Whether even an A2 compiles at first use. Before CANN 9, torch_npu turns internal formats on, and so it does."""
+    cann = _CANN_RELEASES.get(torch_npu.partition("+")[0])
+    return release(cann) < (9,) if cann else release(torch_npu) < (2, 10)
 
 
 def install_command(torch_version: str = "") -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_accelsmoke.backends.ascend import backend
+from pytest_accelsmoke.backends.ascend import backend, hccl
 from tests.heavy.wheels.environments import PROJECT, environment_with_torch_npu, packages_folder, run
 from tests.heavy.wheels.names import LIST_OFFERED, used_names
 
@@ -127,4 +127,4 @@ def test_only_first_generation_chips_get_the_fp16_tolerance(native_library):
     chips = {name.decode() for name in re.findall(rb"\0(Ascend9[15]0\w+)(?=\0)", native_library)}
     assert {"Ascend910B3", "Ascend910_9391"} < chips
     first_generation = {"Ascend910A", "Ascend910B", "Ascend910ProA", "Ascend910ProB", "Ascend910PremiumA"}
-    assert set(filter(backend._FP16_CHIPS.fullmatch, chips)) == first_generation
+    assert set(filter(hccl.is_first_generation, chips)) == first_generation

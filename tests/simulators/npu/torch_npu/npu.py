@@ -10,11 +10,12 @@ import simulated_device
 import torch
 import torch.distributed as dist
 from simulated_device.collectives import Library
+from simulated_device.faults import Fault
 from simulated_device.module import common_functions, memory_functions, name_private_device
 from simulated_device.runtime import Runtime
 
-_NAME = {"A2": "Ascend910B3", "910A": "Ascend910B"}[os.environ.get("SIMULATED_CHIP", "A2")]
-_FIRST_GENERATION = _NAME == "Ascend910B"
+_NAME = {"A2": "Ascend910B3", "910A": "Ascend910B", "310P": "Ascend310P3"}[os.environ.get("SIMULATED_CHIP", "A2")]
+_FIRST_GENERATION = _NAME != "Ascend910B3"
 
 matmul = SimpleNamespace(allow_hf32=False)
 conv = SimpleNamespace(allow_hf32=True)
@@ -50,6 +51,11 @@ class _Ascend(Runtime):
             folder.mkdir(parents=True, exist_ok=True)
             (folder / f"plog-{os.getpid()}.log").write_text(line + "\n")
         super().start()
+
+    def fault(self, operator, index):
+        if operator == "broadcast" and _NAME == "Ascend310P3":
+            return Fault("skip", (operator,), index)
+        return super().fault(operator, index)
 
     def no_device_error(self):
         return RuntimeError("Initialize: NPU function error: aclInit, error code is 507008")
@@ -90,6 +96,17 @@ class _Ascend(Runtime):
             os.write(2, f"[W VariableFallbackKernel.cpp:250] Warning: {message}\n".encode())
 
 
+class _Hccl(Library):
+    """With the limits of `constraints.md` in hicann/hccl."""
+
+    def __init__(self, store, rank, size, timeout):
+        if _NAME == "Ascend910B" and size not in (1, 2, 4) and size % 8:
+            raise RuntimeError(f"HCCL function error: HcclCommInitRootInfo, error code is 1: {size} devices")
+        if _NAME == "Ascend310P3" and _runtime.used:
+            raise RuntimeError("HCCL function error: HcclCommInitRootInfo, error code is 2: no P2P memory")
+        super().__init__(store, rank, size, timeout)
+
+
 _runtime = _Ascend()
 globals().update(common_functions(_runtime), **memory_functions(_runtime), init=_runtime.start)
 
@@ -121,4 +138,4 @@ utils = SimpleNamespace(is_support_inf_nan=_is_support_inf_nan)
 
 name_private_device("npu", sys.modules[__name__])
 simulated_device.install(_runtime)
-dist.Backend.register_backend("hccl", Library, devices=["npu"])
+dist.Backend.register_backend("hccl", _Hccl, devices=["npu"])

@@ -1,0 +1,28 @@
+"""What HCCL cannot do on the first generation of chips. From `constraints.md` and the API's pages in hicann/hccl."""
+
+import re
+from collections.abc import Collection, Sequence
+
+from pytest_accelsmoke.results import Device
+
+# "Ascend910B" with no digit is a 910A; "Ascend910B3" is an A2.
+_910A = re.compile(r"Ascend910(Pro|Premium)?[AB]")
+_RING = 4
+
+
+def is_first_generation(chip: str) -> bool:
+    return chip.startswith("Ascend310") or bool(_910A.fullmatch(chip))
+
+
+def largest_group(devices: Sequence[Device], shared: Collection[str]) -> list[Device]:
+    """Return the most devices that may form one group."""
+    # These cannot run collectives beside another process.
+    idle = [device for device in devices if device.id not in shared or not is_first_generation(device.name)]
+    if not any(_910A.fullmatch(device.name) for device in idle) or len(idle) == 2 * _RING:
+        return idle
+    # Fewer than all eight must be 1, 2 or 4, and lie within chips 0 to 3 or 4 to 7.
+    rings: dict[int, list[Device]] = {}
+    for device in idle:
+        number = device.index if device.physical_index is None else device.physical_index
+        rings.setdefault(number // _RING, []).append(device)
+    return max((ring[:2] if len(ring) == 3 else ring for ring in rings.values()), key=len)
