@@ -41,12 +41,14 @@ CODES = {
     **_each("shm-small open-files-low memlock-low memory-low temp-full temp-unusable"),
     **_each("path-missing path-denied path-broken path-full path-read-only"),
     # The network
-    **_each("ib-port-down ib-port-slow"),
+    **_each("ib-port-down ib-port-slow ib-port-errors"),
     # NVIDIA
     **_each("driver-too-old architecture-unsupported architecture-compiled cudnn-mismatch"),
     **_each("mig-without-instance mig-instance mig-change-pending compute-prohibited gpu-recovery-needed"),
     **_each("row-remap-failed row-remap-pending rows-remapped page-retirement-pending pages-retired"),
     **_each("ecc-uncorrected ecc-history sram-threshold fabric-not-ready nvlink-down"),
+    **_each("ecc-off repair-pending memory-unrepairable inforom-corrupt"),
+    **_each("fabric-unhealthy nvlink-errors nvswitch-fatal nvswitch-error"),
     **_each("power-limit-lowered thermal-slowdown hardware-slowdown clock-low pcie-link-degraded pcie-replays"),
     # AMD
     **_each("page-retirement-failed xgmi-down xgmi-errors gpu-reset gpu-page-fault"),

@@ -58,6 +58,7 @@ RULES: dict[int, XidRule] = {
     92: XidRule("note", "many corrected ECC errors", "none", _WATCH),
     94: XidRule("application", "contained ECC error", "retry", _RESTART),
     95: XidRule("hardware", "uncontained ECC error", "reset", _RESET),
+    # The catalogue says to reset, but applications cause it at will.
     109: XidRule("note", "context switch timed out", "none", _WATCH),
     110: XidRule("hardware", "GPU security fault", "reboot", _REBOOT),
     119: XidRule("hardware", "GSP firmware timed out", "reset", _RESET),
@@ -67,9 +68,14 @@ RULES: dict[int, XidRule] = {
     137: XidRule("application", "illegal access over NVLink", "none", _DEBUG),
     140: XidRule("hardware", "unrecovered ECC error", "reset", _RESET),
     143: XidRule("hardware", "GPU failed to initialise", "reset", _RESET),
+    151: XidRule("hardware", "key rotation failed", "reboot", _REBOOT),
     155: XidRule("hardware", "NVLink went down", "reset", _LINK),
     156: XidRule("hardware", "part of the GPU was retired", "reset", _RESET),
     158: XidRule("hardware", "fatal GPU timeout", "reset", _RESET),
+    # The catalogue gives no action for these, so their class rests on their names in the driver's source.
+    167: XidRule("hardware", "fatal PCIe timeout", "reboot", _RESEAT),
+    169: XidRule("hardware", "GPU security processor halted", "reset", _RESET),
+    173: XidRule("hardware", "the link to the CPU failed", "reboot", _REBOOT),
 }
 UNLISTED = XidRule("note", "GPU driver report", "none", _WATCH)
 

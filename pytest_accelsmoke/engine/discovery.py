@@ -134,7 +134,9 @@ def _shortfalls(found: Discovery, settings: Settings) -> list[Finding]:
         fix = "Devices are numbered from 0 among those that are visible. Correct --accel-devices."
         shortfalls.append(Finding("device-missing", "fail", "environment", message, fix, "configure"))
     # If the bus has no more either, the layers have already said so.
-    if count < (settings.expect or 0) and all(one.code != "too-few-devices" for one in found.report.findings):
+    # MIG instances that one process cannot open are there all the same.
+    given = count + found.report.metrics.get("unopened_devices", 0)
+    if given < (settings.expect or 0) and all(one.code != "too-few-devices" for one in found.report.findings):
         message = f"{count} of {settings.expect} devices found: {seen}, and --accel-expect is {settings.expect}"
         fix = "Give the job more devices, or correct --accel-expect."
         shortfalls.append(Finding("too-few-devices", "fail", "environment", message, fix, "configure"))

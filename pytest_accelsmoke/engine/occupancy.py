@@ -15,7 +15,8 @@ def judge_holders(device: Device, facts: DeviceFacts) -> Finding | None:
     names = ", ".join(f"{one.name or 'a process'} (PID {one.pid})" for one in facts.holders[:_MOST_NAMES])
     if facts.holders and facts.exclusive:
         return busy(f"the device is busy: it takes one process at a time, and {names} holds it", device.id)
-    return shared(device, f"{names} is using it") if facts.holders else None
+    sign = f"{names} is using it" if facts.holders else facts.unlisted_use
+    return shared(device, sign) if sign else None
 
 
 def judge_memory_in_use(device: Device, result: Result) -> Finding | None:

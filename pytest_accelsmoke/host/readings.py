@@ -23,6 +23,8 @@ class DeviceFacts:
     serial: str | None = None
     firmware: str | None = None
     holders: list[Holder] = field(default_factory=list)
+    # The sign of a process that the driver does not list, as in another container: "2 GiB of its memory is in use".
+    unlisted_use: str | None = None
     # Only one process at a time can use it.
     exclusive: bool = False
     # A part of a device, such as a MIG instance: no collectives and no whole-device speeds.
@@ -30,6 +32,10 @@ class DeviceFacts:
     # What the device says that it can do: bus width times clock, and one direction of its link to the host.
     memory_peak_gbps: float | None = None
     link_peak_gbps: float | None = None
+    # On a host with several sockets, those cores of the device's own that this job may use.
+    local_cores: tuple[int, ...] = ()
+    # Its copies to and from the host may have to cross sockets, which is slow on healthy hardware.
+    may_be_far: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,8 @@ class Sample:
     slowdowns: tuple[str, ...] = ()
     # It is neither idle nor held back by its power cap or a slowdown.
     runs_freely: bool = False
+    # The hardware itself is cutting the clock, not the driver.
+    is_braked: bool = False
     link_generation: int | None = None
     link_width: int | None = None
 

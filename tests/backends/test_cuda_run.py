@@ -23,7 +23,7 @@ def test_the_tf32_overrides_are_named_and_the_hardware_is_still_judged_in_fp32(t
     run = Node(tmp_path, "cuda", count=1).check(**overrides)
 
     assert (run.exit_code, run.verdict) == (0, "degraded"), run
-    assert {(finding["blame"], finding["fix"]) for finding in run.findings()} == {
+    assert {(finding["blame"], finding["fix"]) for finding in run.findings("warn", "note")} == {
         ("environment", f"unset {name}") for name in overrides
     }
     assert run.check("matmul-fp32", "cuda:0")["metrics"]["relative_error"] < 1e-6

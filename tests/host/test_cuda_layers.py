@@ -2,8 +2,9 @@ import shutil
 
 import pytest
 
+from pytest_accelsmoke.backends.inspection import judge_bus
 from tests.host.findings import brief, only
-from tests.host.looking import inspect_layers
+from tests.host.looking import backend_for, inspect_layers
 from tests.simulators.machine import gpu_address, gpu_uuid
 
 NODES = [f"/dev/nvidia{index}" for index in range(4)]
@@ -205,3 +206,24 @@ def test_amd_gpus_are_not_judged_by_nvidias_rules(machine, site):
     assert brief(look(0)) == ["driver-not-loaded fail system"]
     machine.make_container()
     assert brief(look(0)) == ["container-without-devices fail environment"]
+
+
+@pytest.mark.parametrize(
+    ("visible", "torch_count", "unopened"),
+    [("MIG-a,MIG-b", 1, 1), ("MIG-a,MIG-b", 2, None), ("MIG-a,MIG-gone", 1, None), ("0", 1, 1), (None, 1, 4)],
+)
+def test_mig_instances_that_one_process_cannot_open_are_counted_and_listed(node, visible, torch_count, unopened):
+    node.set_nvml(gpus=[{"mig_mode": [1, 1], "slices": [{"uuid": "MIG-a"}, {"uuid": "MIG-b"}]}, {}, {}, {}])
+    inspection = look(torch_count, visible)
+    assert (inspection.metrics.get("unopened_devices"), len(inspection.not_checked)) == (unopened, bool(unopened))
+
+
+def test_count_under_mig_never_blames_the_bus(node, monkeypatch):
+    node.set_nvml(errors=NO_LIBRARY)
+    assert judge_bus(backend_for("cuda"), 7, 1).blame == "hardware"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-a,MIG-b")
+    assert judge_bus(backend_for("cuda"), 7, 1) is None
+
+
+def test_every_gpu_gone_from_the_bus_is_the_hardware(machine):
+    assert [judge_bus(backend, 8, 0).blame for backend in (backend_for("cuda"), None)] == ["hardware"] * 2

@@ -1,13 +1,14 @@
 import pytest
 
+from pytest_accelsmoke.fleet.history.runs import is_error_counter
+from pytest_accelsmoke.metrics import metric_of
 from pytest_accelsmoke.results import Device
 from tests.host.findings import brief, only
 from tests.host.looking import open_monitor
 from tests.simulators.machine import gpu_address, gpu_uuid
 
 GPU = Device("cuda:0", "NVIDIA H200", uuid=gpu_uuid(0).removeprefix("GPU-"))
-ALL_LINKS = {"nvlinks": [1] * 18}
-NO_LINKS = {"nvlinks": [0] * 18}
+SXID = "nvidia-nvswitch0: SXid (PCI:0000:05:00.0): 20034, Fatal, Link 62 LTSSM Fault Up"
 
 
 @pytest.fixture
@@ -54,6 +55,14 @@ def test_healthy_gpu_lists_what_it_does_not_support(node):
         ({"retirement_pending": 1, "retired_pages": 1}, "page-retirement-pending fail hardware", "reset"),
         ({"retirement_pending": 0, "retired_pages": 63}, "pages-retired fail hardware", "inspect"),
         ({"retirement_pending": 0, "retired_pages": 2}, "pages-retired note hardware", "none"),
+        ({"recovery_action": None, "reset_required": 1}, "gpu-recovery-needed fail hardware", "reset"),
+        ({"recovery_action": None, "drain_and_reset": 1}, "gpu-recovery-needed fail hardware", "reset"),
+        ({"repair_pending": [1, 0]}, "repair-pending fail hardware", "reset"),
+        ({"repair_pending": [0, 1]}, "repair-pending fail hardware", "reset"),
+        ({"unrepairable": 1}, "memory-unrepairable fail hardware", "inspect"),
+        ({"ecc_mode": [0, 0]}, "ecc-off warn system", "configure"),
+        ({"ecc_mode": [0, 1]}, "ecc-off warn system", "reboot"),
+        ({"errors": {"nvmlDeviceGetRemappedRows": "CORRUPTED_INFOROM"}}, "inforom-corrupt warn hardware", "inspect"),
         ({"ecc_uncorrected": 1}, "ecc-uncorrected warn hardware", "reset"),
         ({"ecc_corrected": 5000}, "ecc-history note hardware", "none"),
         ({"ecc_uncorrected_lifetime": 2}, "ecc-history note hardware", "none"),
@@ -82,6 +91,9 @@ def test_fault_at_rest(node, readings, expected, action):
         {"fabric": [3, 3]},
         {"retirement_pending": 0, "retired_pages": 0},
         {"compute_mode": 3},
+        {"ecc_mode": [0, 0], "default_ecc_mode": 0},
+        {"ecc_mode": [0, 0], "default_ecc_mode": None},
+        {"ecc_mode": [0, 0], "virtualization": 2},
         {"power_limit_mw": 750_000},
     ],
 )
@@ -95,28 +107,10 @@ def test_denied_query_is_not_checked(node):
     assert "ECC errors: Insufficient Permissions" in inspection.not_checked
 
 
-@pytest.mark.parametrize(
-    ("gpus", "expected"),
-    [
-        ([ALL_LINKS] * 4, []),
-        ([NO_LINKS] * 4, []),
-        ([{"nvlinks": [1] * 17 + [0]}, *[ALL_LINKS] * 3], ["nvlink-down warn hardware"]),
-        ([NO_LINKS, *[ALL_LINKS] * 3], ["nvlink-down warn hardware"]),
-        ([{}, *[ALL_LINKS] * 3], ["nvlink-down warn hardware"]),
-        ([NO_LINKS, ALL_LINKS, ALL_LINKS], ["nvlink-down note hardware"]),
-        ([NO_LINKS, NO_LINKS, ALL_LINKS, ALL_LINKS], ["nvlink-down note hardware"]),
-        ([NO_LINKS | {"name": "NVIDIA L4"}, ALL_LINKS], []),
-        ([NO_LINKS | {"mig_mode": [1, 1]}, ALL_LINKS], ["mig-instance note environment"]),
-    ],
-)
-def test_nvlinks_against_twins(node, gpus, expected):
-    assert brief(health(node, *gpus)) == expected
-
-
 def test_healthy_gpu_at_its_power_cap(node):
     inspection = under_load(node, {"temperature": 70}, {"clock_mhz": 1980}, {})
     assert (inspection.findings, inspection.not_checked) == ([], [])
-    assert inspection.metrics == {"temperature_c": 70, "clock_mhz": 1470, "power_w": 690}
+    assert inspection.metrics.items() >= {"temperature_c": 70, "clock_mhz": 1470, "power_w": 690}.items()
 
 
 @pytest.mark.parametrize(
@@ -127,6 +121,9 @@ def test_healthy_gpu_at_its_power_cap(node):
         ([{"clock_events": 0x88}] * 3, ["hardware-slowdown warn hardware"]),
         ([{"clock_events": 0x08}] * 3, ["hardware-slowdown warn hardware"]),
         ([{}, {"clock_events": 0x08}, {}], ["hardware-slowdown note hardware"]),
+        ([{"clock_events": 0x21}] * 3, []),
+        ([{"link_width": 8, "virtualization": 1}], ["pcie-link-degraded note hardware"]),
+        ([{"link_generation": 1, "utilization": 0}] * 3, []),
         ([{"link_width": 8}], ["pcie-link-degraded warn hardware"]),
         ([{"link_generation": 3}] * 2, ["pcie-link-degraded warn hardware"]),
         ([{"link_generation": 1}, {}, {"link_generation": 1}], []),
@@ -172,6 +169,13 @@ def test_card_in_a_narrow_slot_is_healthy(node):
         (xid(48, gpu=1), 1, 0, []),
         (xid(31), 1, 0, ["xid-31 note unknown"]),
         (xid(94), 1, 0, ["xid-94 note unknown"]),
+        *((xid(number), 1, 0, [f"xid-{number} fail hardware"]) for number in (151, 167, 169, 173)),
+        (xid(109), 1, 0, ["xid-109 note unknown"]),
+        (SXID, 1, 0, ["nvswitch-fatal fail hardware"]),
+        (SXID, 60, 0, ["nvswitch-fatal warn hardware"]),
+        (SXID, 180, None, []),
+        (SXID.replace("Fatal", "Non-fatal"), 1, 0, ["nvswitch-error note unknown"]),
+        (SXID.replace("Fatal, Link 62 LTSSM Fault Up", "Severity 1 Engine instance 62"), 1, 0, []),
         (xid(999), 1, 0, ["xid-999 note unknown"]),
         (xid(145, "RLW_RXPIPE Fatal XC0"), 1, 0, ["xid-145 fail hardware"]),
         (xid(145, "RLW_RXPIPE Nonfatal XC0"), 1, 0, ["xid-145 note unknown"]),
@@ -205,3 +209,83 @@ def test_unreadable_or_empty_kernel_log_is_not_checked(node):
 def test_low_clock_counts_unless_the_gpu_is_capped_or_idle(node, events, expected):
     reading = {"clock_mhz": 500, "clock_events": events}
     assert brief(under_load(node, reading, reading)) == expected
+
+
+@pytest.mark.parametrize("rest", [{"utilization": 0}, {"default_clock_mhz": 585}])
+def test_t4_at_its_default_clock_between_kernels_is_healthy(node, rest):
+    reading = {"clock_mhz": 585, "max_clock_mhz": 1590, "clock_events": 0, **rest}
+    assert brief(under_load(node, {}, reading, reading)) == []
+
+
+@pytest.mark.parametrize(
+    ("events", "code"), [(0x88, "hardware-slowdown"), (0x08, "hardware-slowdown"), (0x48, "thermal-slowdown")]
+)
+def test_gpu_that_is_braked_throughout_fails(node, events, code):
+    braked = {"clock_events": events, "clock_mhz": 86}
+    assert brief(under_load(node, before=braked)) == [f"{code} fail hardware"]
+    assert brief(under_load(node, braked, {}, braked, before=braked)) == [f"{code} warn hardware"]
+
+
+def test_narrow_link_in_an_unknown_slot_counts_only_beside_a_wider_twin(node):
+    node.remove(f"/sys/devices/port-{gpu_address(0)}/max_link_width")
+    for twin_width, severity in ((8, "note"), (16, "warn")):
+        node.set_nvml(gpus=[{"link_width": 8}, {"link_width": twin_width}])
+        monitor = open_monitor("cuda")
+        assert brief(monitor.health_under_load(GPU, [monitor.sample(GPU)])) == [
+            f"pcie-link-degraded {severity} hardware"
+        ]
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        ("No, [N/A]", ["xid-119 warn hardware"]),
+        ("Yes, No", ["gpu-recovery-needed fail hardware", "xid-119 fail hardware"]),
+        ("No, Yes", ["gpu-recovery-needed fail hardware", "xid-119 fail hardware"]),
+        ("[N/A], [N/A]", ["xid-119 fail hardware"]),
+    ],
+)
+def test_driver_535_tells_through_nvidia_smi_whether_the_gpu_was_reset(node, answer, expected):
+    node.log(xid(119), age=90 * 60).set_nvidia_smi(f"{gpu_uuid(1)}, Yes, Yes\n{gpu_uuid(0)}, {answer}")
+    assert brief(health(node, {"recovery_action": None})) == expected
+
+
+def test_driver_560_tells_that_the_gpu_was_reset(node):
+    node.log(xid(119), age=90 * 60)
+    assert brief(health(node, {"recovery_action": None, "reset_required": 0})) == ["xid-119 warn hardware"]
+
+
+def test_xid_from_before_the_driver_was_loaded_again_does_not_fail(node):
+    node.log(xid(119), age=120).log("NVRM: loading NVIDIA UNIX x86_64 Kernel Module  535.129.03", age=60)
+    assert brief(health(node, {"recovery_action": None})) == ["xid-119 warn hardware"]
+    assert brief(health(node.log(xid(119)), {"recovery_action": None})) == ["xid-119 fail hardware"]
+
+
+def test_only_the_last_change_of_the_recovery_action_counts(node):
+    node.log(xid(154, "GPU recovery action changed from 0x0 (None) to 0x3 (Drain P2P)"))
+    node.log(xid(154, "GPU recovery action changed from 0x3 (Drain P2P) to 0x0 (None)"))
+    assert brief(health(node)) == ["xid-154 note unknown"]
+
+
+def test_switch_fault_is_the_nodes_and_is_told_once(node):
+    node.log(SXID).set_nvml(gpus=[{}, {}])
+    monitor = open_monitor("cuda")
+    first, second = map(monitor.health, monitor.devices())
+    assert (only(first).device, second.findings) == (None, [])
+
+
+def test_error_counters_are_recorded_under_names_that_the_history_follows(node):
+    worn = {"ecc_corrected": 7, "remapped_rows": [2, 1, 0, 0], "replays": 4, "retired_pages": 5}
+    worn |= {"nvlinks": [1, 1], "fields": {161: [1, 2], 162: [0, 0], 163: [4, 4]}}
+    metrics = health(node, worn).metrics
+    assert metrics == {
+        "ecc_corrected_errors": 7,
+        "ecc_uncorrected_errors": 0,
+        "row_remaps": 3,
+        "retired_pages": 5,
+        "pcie_replays": 4,
+        "nvlink_replays": 3,
+        "nvlink_recovery_errors": 0,
+        "nvlink_crc_errors": 8,
+    }
+    assert all(metric_of(name).kind == "counter" and is_error_counter(name) for name in metrics)

@@ -12,7 +12,7 @@ import pynvml
 import pytest
 
 from pytest_accelsmoke.backends import nvidia
-from pytest_accelsmoke.backends.nvidia import nvml, rules
+from pytest_accelsmoke.backends.nvidia import nvml, recovery, rules
 from pytest_accelsmoke.results import Device
 from tests.host.findings import brief
 from tests.host.looking import inspect_layers, open_monitor
@@ -44,7 +44,13 @@ def test_numbers_are_those_of_the_real_bindings():
         "ERROR_GPU_IS_LOST": nvml.GPU_IS_LOST,
         "ERROR_RESET_REQUIRED": nvml.RESET_REQUIRED,
         "ERROR_LIB_RM_VERSION_MISMATCH": nvml.VERSION_MISMATCH,
-        "FI_DEV_GET_GPU_RECOVERY_ACTION": nvml.RECOVERY_ACTION_FIELD,
+        "FI_DEV_GET_GPU_RECOVERY_ACTION": recovery.ACTION_FIELD,
+        "FI_DEV_RESET_STATUS": recovery.RESET_FIELD,
+        "FI_DEV_DRAIN_AND_RESET_STATUS": recovery.DRAIN_FIELD,
+        "ERROR_INVALID_ARGUMENT": nvml.INVALID_ARGUMENT,
+        "ERROR_CORRUPTED_INFOROM": nvml.CORRUPTED_INFOROM,
+        "GPU_VIRTUALIZATION_MODE_PASSTHROUGH": nvml.PASSED_THROUGH,
+        "GPU_VIRTUALIZATION_MODE_VGPU": nvml.VIRTUAL_GPU,
         "MEMORY_ERROR_TYPE_UNCORRECTED": rules.UNCORRECTED,
         "VOLATILE_ECC": rules.VOLATILE,
         "COMPUTEMODE_PROHIBITED": rules.COMPUTE_PROHIBITED,
@@ -165,4 +171,4 @@ def test_real_healthy_h200_gives_no_warning(machine):
     at_rest, loaded = look_at_everything(Device("cuda:0", text("product_name"), uuid=text("uuid")))
     assert at_rest.findings == loaded.findings == inspect_layers("cuda", {}, 1).findings == []
     assert [text.partition(":")[0] for text in at_rest.not_checked] == ["retired pages", "fabric state", "NVLink state"]
-    assert loaded.metrics == {"temperature_c": 33, "clock_mhz": 345, "power_w": 79}
+    assert loaded.metrics.items() >= {"temperature_c": 33, "clock_mhz": 345, "power_w": 79}.items()

@@ -13,7 +13,6 @@ pytestmark = pytest.mark.usefixtures("site")
 @pytest.mark.parametrize(
     ("kinds", "name", "value", "code"),
     [
-        ("cuda", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "1", "variable-arithmetic"),
         ("cuda", "NVIDIA_TF32_OVERRIDE", "1", "variable-arithmetic"),
         ("cuda", "CUDA_LAUNCH_BLOCKING", "1", "variable-slow"),
         ("cuda", "CUDA_FORCE_PTX_JIT", "1", "variable-slow"),
@@ -86,3 +85,8 @@ def test_any_visibility_list_picks_distinct_devices_that_exist(value, strict):
     assert sorted(selection.chosen) == sorted(set(selection.chosen) & {0, 1, 2})
     finding = selection.finding()
     assert finding is None or finding.message.isprintable()
+
+
+def test_tf32_variable_of_nvidias_images_is_only_a_note():
+    found = inspect_variables("cuda", {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "1"})
+    assert brief(found) == ["variable-arithmetic note environment"]

@@ -141,6 +141,16 @@ class Machine:
         banner = f"NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  {driver_version}  Release Build"
         return self.write("/proc/driver/nvidia/version", banner).set_nvml(gpus=[{}] * count, driver=driver_version)
 
+    def add_nvswitches(self):
+        for index in range(4):
+            self.add_pci(f"0000:{5 + index:02x}:00.0", 0x10DE, 0x22A3, 0x068000, "nvidia-nvswitch")
+        return self
+
+    def set_nvidia_smi(self, output):
+        self.write("/usr/bin/nvidia-smi.txt", output).write("/usr/bin/nvidia-smi", '#!/bin/sh\n/bin/cat "$0.txt"')
+        self.path("/usr/bin/nvidia-smi").chmod(0o755)
+        return self
+
     def add_amd_gpus(self, count):
         """MI300Xs in one hive. See amdgpu.py for other models, and for faults."""
         amdgpu.add_gpus(self, count)

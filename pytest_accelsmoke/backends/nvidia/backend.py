@@ -27,7 +27,8 @@ _OLDEST_FOR_TRITON = 7
 _TF32 = "rounds the inputs of fp32 products to tf32"
 # Those that torch and NCCL read, and so ROCm's builds too.
 TORCH_SWITCHES = (
-    Switch("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", ARITHMETIC, _TF32),
+    # Only a note, since NVIDIA's own images set it.
+    Switch("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", ARITHMETIC, _TF32, "note"),
     Switch("PYTORCH_NO_CUDA_MEMORY_CACHING", SLOW, "asks the driver for every allocation"),
     Switch("NCCL_P2P_DISABLE", SLOW, "sends traffic between GPUs through the host", "note"),
     Switch("NCCL_IB_DISABLE", SLOW, "sends traffic between nodes over TCP", "note"),
@@ -49,7 +50,7 @@ class CudaBackend(Backend):
     support_commands: tuple[tuple[str, ...], ...] = (("nvidia-smi", "-q"),)
 
     def count_on_bus(self) -> int | None:
-        return None if bus.has_gpu_off_the_bus() or layers.has_mig() else len(bus.nvidia_gpus())
+        return None if bus.has_gpu_off_the_bus() or layers.has_mig(os.environ) else len(bus.nvidia_gpus())
 
     def inspect_layers(self, environ: Mapping[str, str], torch_count: int | None) -> Inspection:
         return layers.inspect_layers(environ, torch_count)
@@ -211,6 +212,8 @@ def _note_libraries(inventory: Inventory) -> None:
     except RuntimeError as error:
         # Convolutions skip this test of torch's, so no check would notice; recurrent layers do not.
         fix = "Take the other cuDNN off LD_LIBRARY_PATH, or install the one that torch pins."
+        if "devices with SM <" in str(error):
+            fix = "This cuDNN has dropped the GPU. Install an older torch, or a build of it for CUDA 12.6."
         message = f"torch refuses the cuDNN that it found: {error}"
         inventory.findings.append(Finding("cudnn-mismatch", "warn", "environment", message, fix, "configure"))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from pytest_accelsmoke.backends.nvidia.bus import nvidia_gpus
+from pytest_accelsmoke.backends.nvidia.bus import bound_addresses
 from pytest_accelsmoke.backends.nvidia.nvml import Gpu
 from pytest_accelsmoke.host.pci import normal_address
 from pytest_accelsmoke.host.visibility import Selection, select
@@ -29,15 +29,27 @@ def find_gpu(device: Device, gpus: list[Gpu], environ: Mapping[str, str]) -> Gpu
 
 def find_slice(device: Device, gpu: Gpu, environ: Mapping[str, str]) -> str | None:
     """The UUID of the device's MIG instance."""
-    named = [device.uuid or "", *environ.get(VISIBILITY_VARIABLE, "").split(",")]
+    entries = environ.get(VISIBILITY_VARIABLE, "").split(",")
+    named = [device.uuid or "", *entries[device.index :], *entries]
     matches = [uuid for name in named for uuid in gpu.slices if _bare(name) == _bare(uuid)]
     return next(iter(matches or (gpu.slices if len(gpu.slices) == 1 else ())), None)
 
 
 def physical_index(gpu: Gpu) -> int:
     """Its number in nvidia-smi on the host. Inside a container or a job, NVML counts only the GPUs that were given."""
-    addresses = [function.address for function in nvidia_gpus() if function.driver == "nvidia"]
+    addresses = bound_addresses()
     return addresses.index(gpu.pci) if gpu.pci in addresses else gpu.index
+
+
+def locate_lost(gpus: list[Gpu]) -> None:
+    """Give the GPUs that no longer tell their address the ones that are left on the bus, if the numbers agree."""
+    silent = [gpu for gpu in gpus if gpu.pci is None]
+    if not any(gpu.error for gpu in silent):
+        return
+    left = [address for address in bound_addresses() if all(gpu.pci != address for gpu in gpus)]
+    if len(left) == len(silent):
+        for gpu, address in zip(silent, left, strict=True):
+            gpu.pci = address
 
 
 def _bare(uuid: str) -> str:

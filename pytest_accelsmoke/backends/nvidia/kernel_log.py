@@ -1,10 +1,12 @@
-"""The recent Xids in the kernel log, for one GPU at a time."""
+"""The recent Xids of each GPU in the kernel log, and the SXids of the NVSwitches."""
 
 import os
 import re
+from collections.abc import Callable
+from typing import NamedTuple
 
 from pytest_accelsmoke.analysis.blame import reported
-from pytest_accelsmoke.diagnosis.xids import Xid, parse_xid
+from pytest_accelsmoke.diagnosis.xids import RECOVERY_XID, Xid, XidRule, parse_xid
 from pytest_accelsmoke.host import system
 from pytest_accelsmoke.host.pci import normal_address
 from pytest_accelsmoke.host.survey import Survey
@@ -17,33 +19,75 @@ _FALLEN_OFF_XID = 79
 # A line of /dev/kmsg: priority, sequence number, microseconds since boot, flags, and the text with \x0a for line ends.
 _RECORD = re.compile(r"^\d+,(\d+),(\d+),[^;\n]*;(.*)$", re.MULTILINE)
 _FALLEN_OFF = re.compile(r"GPU (?:at )?([0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}).*fallen off the bus")
+# Lines of Severity and Data follow under the same number.
+_SXID = re.compile(r"SXid \(PCI:[^)]*\): (\d+), (Fatal|Non-fatal)\b")
+_SWITCH_FIX = "Drain the node and reboot it; send `nvidia-bug-report.sh` to the vendor if it returns."
+_SXID_RULES = {
+    "Fatal": ("nvswitch-fatal", XidRule("hardware", "fatal NVSwitch error", "reboot", _SWITCH_FIX)),
+    "Non-fatal": ("nvswitch-error", XidRule("note", "non-fatal NVSwitch error", "none", "Nothing, unless jobs fail.")),
+}
+_SWITCHES = "switches"
+
+
+class _Event(NamedTuple):
+    sequence: int
+    age: float
+    # A GPU's address, or _SWITCHES.
+    source: str | None
+    code: str
+    name: str
+    rule: XidRule
+    # The driver has been loaded again since, which starts every GPU afresh.
+    is_before_reload: bool
 
 
 class KernelLog:
     def __init__(self) -> None:
         self._last_sequence: dict[str, int] = {}
 
-    def inspect(self, address: str | None, is_recovered: bool) -> Survey:
-        """The Xids of a GPU that no earlier call has reported. `is_recovered`: the driver asks for no recovery."""
+    def inspect(
+        self, address: str | None, is_recovered: Callable[[], bool], are_all_recovered: Callable[[], bool]
+    ) -> tuple[Survey, list[Finding]]:
+        """Return the Xids of a GPU and the SXids of the node that no earlier call has reported.
+
+        The two functions say whether the driver asks for no recovery, of this GPU and of all.
+        """
         if address is None:
-            return Survey(not_checked=["Xids: the GPU's PCI address is unknown"])
+            return Survey(not_checked=["Xids: the GPU's PCI address is unknown"]), []
         try:
             records = [(int(sequence), int(stamp) / 1e6, text) for sequence, stamp, text in _RECORD.findall(_read())]
         except OSError as error:
-            return Survey(not_checked=[f"Xids: the kernel log cannot be read ({error.strerror})"])
+            return Survey(not_checked=[f"Xids: the kernel log cannot be read ({error.strerror})"]), []
         uptime = system.search("/proc/uptime", r"^(\d+)")
         if not records or uptime is None:
-            return Survey(not_checked=["Xids: the kernel log is empty, or its age is unknown"])
+            return Survey(not_checked=["Xids: the kernel log is empty, or its age is unknown"]), []
+        events = _recent_events(records, now=max(int(uptime), records[-1][1]))
+        own = self._judge_new(address, events, is_recovered)
+        return Survey(own), self._judge_new(_SWITCHES, events, are_all_recovered)
 
-        now = max(int(uptime), records[-1][1])
-        seen = self._last_sequence.get(address, -1)
-        self._last_sequence[address] = records[-1][0]
-        by_meaning: dict[tuple[int, str], list[tuple[Xid, float]]] = {}
-        for sequence, seconds, text in records:
-            xid = _parse(text) if sequence > seen and now - seconds <= _RECENT_SECONDS else None
-            if xid and normal_address(xid.pci) == address:
-                by_meaning.setdefault((xid.number, xid.rule.meaning), []).append((xid, now - seconds))
-        return Survey([_judge(*repeats[-1], len(repeats), is_recovered) for repeats in by_meaning.values()])
+    def _judge_new(self, source: str, events: list[_Event], is_recovered: Callable[[], bool]) -> list[Finding]:
+        by_meaning: dict[tuple[str, str], list[_Event]] = {}
+        for event in events:
+            if event.source == source and event.sequence > self._last_sequence.get(source, -1):
+                self._last_sequence[source] = event.sequence
+                # Each change of the recovery action replaces the one before.
+                meaning = "" if event.code == f"xid-{RECOVERY_XID}" else event.rule.meaning
+                by_meaning.setdefault((event.name, meaning), []).append(event)
+        return [_judge(repeats[-1], len(repeats), is_recovered) for repeats in by_meaning.values()]
+
+
+def _recent_events(records: list[tuple[int, float, str]], now: float) -> list[_Event]:
+    recent = [record for record in records if now - record[1] <= _RECENT_SECONDS]
+    reload = max((sequence for sequence, _, text in recent if "NVRM: loading NVIDIA" in text), default=-1)
+    events = []
+    for sequence, seconds, text in recent:
+        if sxid := _SXID.search(text):
+            code, rule = _SXID_RULES[sxid[2]]
+            events.append(_Event(sequence, now - seconds, _SWITCHES, code, f"SXid {sxid[1]}", rule, sequence < reload))
+        elif xid := _parse(text):
+            source, name = normal_address(xid.pci), f"Xid {xid.number}"
+            events.append(_Event(sequence, now - seconds, source, xid.code, name, xid.rule, sequence < reload))
+    return events
 
 
 def _read() -> str:
@@ -74,12 +118,15 @@ def _parse(text: str) -> Xid | None:
     return Xid(_FALLEN_OFF_XID, fallen[1], text) if fallen else parse_xid(text)
 
 
-def _judge(xid: Xid, age: float, count: int, is_recovered: bool) -> Finding:
-    rule = xid.rule
-    message = f"Xid {xid.number}, {rule.meaning}: logged {counted(count, 'time')}, last {age / 60:.0f} min ago"
+def _judge(event: _Event, count: int, is_recovered: Callable[[], bool]) -> Finding:
+    rule = event.rule
+    message = f"{event.name}, {rule.meaning}: logged {counted(count, 'time')}, last {event.age / 60:.0f} min ago"
     if rule.kind != "hardware":
-        return Finding(xid.code, "note", "unknown", message, rule.fix, "none")
-    if is_recovered and age > _FRESH_SECONDS:
+        return Finding(event.code, "note", "unknown", message, rule.fix, "none")
+    if event.is_before_reload:
+        message += "; the driver has been loaded again since"
+    elif event.age > _FRESH_SECONDS and is_recovered():
         message += "; the driver now asks for no recovery"
-        return reported(xid.code, "warn", "hardware", message, rule.fix, "inspect")
-    return reported(xid.code, "fail", "hardware", message, rule.fix, rule.action)
+    else:
+        return reported(event.code, "fail", "hardware", message, rule.fix, rule.action)
+    return reported(event.code, "warn", "hardware", message, rule.fix, "inspect")

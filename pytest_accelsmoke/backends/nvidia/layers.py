@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pytest_accelsmoke.analysis.blame import reported
 from pytest_accelsmoke.backends import missing
-from pytest_accelsmoke.backends.nvidia import builds, nvml, rules
+from pytest_accelsmoke.backends.nvidia import builds, fabric, nvml
 from pytest_accelsmoke.backends.nvidia.bus import has_gpu_off_the_bus, nvidia_gpus
 from pytest_accelsmoke.backends.nvidia.identity import VISIBILITY_VARIABLE, selection
 from pytest_accelsmoke.backends.nvidia.nvml import Gpu, Nvml, NvmlError
@@ -60,46 +60,58 @@ def inspect_layers(environ: Mapping[str, str], torch_count: int | None) -> Surve
         # Without NVML, the nodes still tell how many there are, but not their UUIDs.
         if kernel.usable_nodes and not re.search("GPU-|MIG-", environ.get(VISIBILITY_VARIABLE, "")):
             survey.report(select(VISIBILITY_VARIABLE, environ, [()] * len(kernel.usable_nodes)).finding())
+        _note_hidden_instances(survey, len(_named_instances(environ)), torch_count)
         if torch_count == 0:
             survey.report(_judge_build(environ) or missing.torch_sees_fewer(_NOUN, max(kernel.given, 1), 0))
         return survey
 
-    working = [gpu for gpu in gpus if not _is_denied(gpu) and not _is_broken(gpu, kernel)]
+    working = [gpu for gpu in gpus if not gpu.is_denied and not gpu.is_broken(bool(kernel.bound))]
     survey.metrics["driver_devices"] = len(working)
     survey.report(_judge_driver(kernel, gpus, working))
     if not working:
         return survey.report(_judge_kernel(kernel) or missing.no_accelerator("cuda", "NVIDIA GPU"))
 
-    visible = selection([gpu for gpu in gpus if not _is_denied(gpu)], environ)
+    visible = selection([gpu for gpu in gpus if not gpu.is_denied], environ)
     survey.report(visible.finding())
     if torch_count == 0:
         survey.report(_judge_build(environ) or _judge_start(library, working, kernel))
-    # With MIG anywhere, CUDA shows one instance and hides the rest.
-    offered = 1 if any(gpu.has_mig for gpu in working) else min(len(visible.chosen), len(working))
+    offered = min(len(visible.chosen), len(working))
+    if any(gpu.has_mig for gpu in working):
+        # With MIG anywhere, CUDA may show one instance and hide the rest.
+        offered = 1
+        _note_hidden_instances(survey, _count_under_mig(working, environ), torch_count)
     return survey.report(missing.torch_sees_fewer(_NOUN, offered, torch_count))
 
 
-def has_mig() -> bool:
+def has_mig(environ: Mapping[str, str]) -> bool:
     try:
-        return any(gpu.has_mig for gpu in Nvml().gpus())
+        return bool(_named_instances(environ)) or any(gpu.has_mig for gpu in Nvml().gpus())
     except NvmlError:
         return False
+
+
+def _named_instances(environ: Mapping[str, str]) -> set[str]:
+    return {entry for entry in environ.get(VISIBILITY_VARIABLE, "").split(",") if entry.startswith("MIG-")}
+
+
+def _count_under_mig(gpus: list[Gpu], environ: Mapping[str, str]) -> int:
+    """Count the instances and whole GPUs that the job was given."""
+    known = [uuid for gpu in gpus for uuid in gpu.slices]
+    if named := _named_instances(environ):
+        return sum(not known or any(uuid.startswith(entry) for uuid in known) for entry in named)
+    chosen = (gpus[position] for position in selection(gpus, environ).chosen)
+    return sum(len(gpu.slices) if gpu.has_mig else 1 for gpu in chosen)
+
+
+def _note_hidden_instances(survey: Survey, given: int, torch_count: int | None) -> None:
+    if torch_count and given > torch_count:
+        survey.metrics["unopened_devices"] = given - torch_count
+        survey.not_checked.append(f"{given - torch_count} of {given} devices: under MIG, one process cannot open all")
 
 
 def _is_excluded(function: pci.Function) -> bool:
     information = f"/proc/driver/nvidia/gpus/{function.address}/information"
     return system.search(information, r"^(?:GPU Excluded|Blacklisted):\s*(\w+)") == "Yes"
-
-
-def _is_denied(gpu: Gpu) -> bool:
-    return gpu.error is not None and gpu.error.code == nvml.NO_PERMISSION
-
-
-def _is_broken(gpu: Gpu, kernel: _Kernel) -> bool:
-    if gpu.error is None or gpu.error.code in (nvml.NO_PERMISSION, nvml.NOT_SUPPORTED, nvml.FUNCTION_NOT_FOUND):
-        return False
-    # Away from a real PCI bus NVML is only partly there, and its vaguer errors prove nothing.
-    return gpu.error.code in (nvml.GPU_IS_LOST, nvml.RESET_REQUIRED) or bool(kernel.bound)
 
 
 def _judge_kernel(kernel: _Kernel) -> Finding | None:
@@ -157,7 +169,7 @@ def _judge_library(
 
 
 def _judge_driver(kernel: _Kernel, gpus: list[Gpu], working: list[Gpu]) -> Finding | None:
-    if broken := [gpu for gpu in gpus if _is_broken(gpu, kernel)]:
+    if broken := [gpu for gpu in gpus if gpu.is_broken(bool(kernel.bound))]:
         detail = "; ".join(f"GPU {gpu.pci or gpu.index} answers {gpu.error}" for gpu in broken)
         return missing.lost(_NOUN, len(working) + len(broken), len(working), detail)
     # An unbound GPU of another model may be a display card that this driver is too new for.
@@ -190,7 +202,7 @@ def _judge_start(library: Nvml, gpus: list[Gpu], kernel: _Kernel) -> Finding | N
         return Finding("mig-without-instance", "fail", "environment", message, fix, "configure")
     for gpu in gpus:
         try:
-            if finding := rules.fabric(library, gpu):
+            if finding := fabric.judge_registration(library.fabric(gpu), has_peers=True):
                 finding.severity = "fail"
                 return finding
         except NvmlError:

@@ -2,17 +2,19 @@
 
 import ctypes
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytest_accelsmoke.host.pci import normal_address
 
 # NVML's return codes and enumerations are fixed by its ABI, while old bindings lack the names of the newer ones.
-NOT_SUPPORTED, NO_PERMISSION, LIBRARY_NOT_FOUND, FUNCTION_NOT_FOUND = 3, 4, 12, 13
-GPU_IS_LOST, RESET_REQUIRED, VERSION_MISMATCH = 15, 16, 18
-_FABRIC_COMPLETED = 3
+INVALID_ARGUMENT, NOT_SUPPORTED, NO_PERMISSION, LIBRARY_NOT_FOUND, FUNCTION_NOT_FOUND = 2, 3, 4, 12, 13
+CORRUPTED_INFOROM, GPU_IS_LOST, RESET_REQUIRED, VERSION_MISMATCH = 14, 15, 16, 18
+PASSED_THROUGH, VIRTUAL_GPU = 1, 2
 _MOST_NVLINKS = 36
-RECOVERY_ACTION_FIELD = 230
+# The member of a field's union that holds its value, by the field's type.
+_VALUE_MEMBERS = {0: "dVal", 1: "uiVal", 2: "ulVal", 3: "ullVal", 4: "sllVal", 5: "siVal", 6: "usVal"}
 
 
 class NvmlError(Exception):
@@ -33,6 +35,24 @@ class Gpu:
     has_mig: bool = False
     # The handles of its MIG instances, by UUID.
     slices: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_denied(self) -> bool:
+        return self.error is not None and self.error.code == NO_PERMISSION
+
+    def is_broken(self, has_real_bus: bool) -> bool:
+        if self.error is None or self.error.code in (NO_PERMISSION, NOT_SUPPORTED, FUNCTION_NOT_FOUND):
+            return False
+        # Away from a real PCI bus NVML is only partly there, and its vaguer errors prove nothing.
+        return self.error.code in (GPU_IS_LOST, RESET_REQUIRED) or has_real_bus
+
+
+class Fabric(NamedTuple):
+    """A GPU's registration with its NVSwitch fabric. The state is 0 where there is none."""
+
+    state: int
+    status: int
+    health_mask: int
 
 
 class Nvml:
@@ -67,31 +87,56 @@ class Nvml:
     def gpus(self) -> list[Gpu]:
         return [self._gpu(index) for index in range(self.ask("nvmlDeviceGetCount"))]
 
-    def recovery_action(self, gpu: Gpu) -> int:
-        [answer] = self.ask("nvmlDeviceGetFieldValues", gpu.handle, [RECOVERY_ACTION_FIELD])
-        if answer.nvmlReturn:
-            raise _translated(self._bindings.NVMLError(answer.nvmlReturn))
-        return int(answer.value.uiVal)
+    def fields(self, gpu: Gpu, wanted: Sequence[int | tuple[int, int]]) -> list[int | None]:
+        """Return the value of each field, or None where the driver has none. A pair is a field and a link."""
+        try:
+            answers = self.ask("nvmlDeviceGetFieldValues", gpu.handle, list(wanted))
+        except TypeError:
+            raise NvmlError(FUNCTION_NOT_FOUND, "nvidia-ml-py is too old") from None  # It takes no pairs.
+        for answer in answers:
+            if answer.nvmlReturn in (GPU_IS_LOST, RESET_REQUIRED):
+                raise _translated(self._bindings.NVMLError(answer.nvmlReturn))
+        return [None if one.nvmlReturn else int(getattr(one.value, _VALUE_MEMBERS[one.valueType])) for one in answers]
+
+    def is_guest(self, gpu: Gpu) -> bool:
+        return self.maybe("nvmlDeviceGetVirtualizationMode", gpu.handle) in (PASSED_THROUGH, VIRTUAL_GPU)
+
+    def utilization(self, handle: Any) -> int | None:
+        """Return the percentage of the last second or so in which a kernel ran."""
+        rates = self.maybe("nvmlDeviceGetUtilizationRates", handle)
+        return None if rates is None else int(rates.gpu)
+
+    def used_memory(self, handle: Any, with_reserved: bool) -> int | None:
+        """Return the bytes in use. Drivers and bindings before 510 cannot leave out what the driver reserves."""
+        try:
+            version = () if with_reserved else (self._lookup("nvmlMemory_v2"),)
+            return int(self.ask("nvmlDeviceGetMemoryInfo", handle, *version).used)
+        except NvmlError:
+            return None
 
     def sram_threshold_exceeded(self, gpu: Gpu) -> bool:
         status = self._fill("nvmlDeviceGetSramEccErrorStatus", gpu, "c_nvmlEccSramErrorStatus_v1_t")
         return bool(status.bThresholdExceeded)
 
-    def fabric_problem(self, gpu: Gpu) -> str | None:
-        """What keeps the GPU out of its NVSwitch fabric. None if it has joined, or there is no fabric."""
+    def fabric(self, gpu: Gpu) -> Fabric:
         try:
             info = self._fill("nvmlDeviceGetGpuFabricInfoV", gpu, "c_nvmlGpuFabricInfoV_t")
         except NvmlError:
             info = self._fill("nvmlDeviceGetGpuFabricInfo", gpu, "c_nvmlGpuFabricInfo_t")
-        if info.state == _FABRIC_COMPLETED:
-            has_failed = info.status not in (0, NOT_SUPPORTED)
-            return f"registration ended with status {info.status}, expected success" if has_failed else None
-        return {1: "registration has not started", 2: "registration is still in progress"}.get(info.state)
+        return Fabric(info.state, info.status, getattr(info, "healthMask", 0))
 
-    def active_nvlinks(self, gpu: Gpu) -> int | None:
-        states = [self.maybe("nvmlDeviceGetNvLinkState", gpu.handle, link) for link in range(_MOST_NVLINKS)]
-        answered = [state for state in states if state is not None]
-        return answered.count(1) if answered else None
+    def nvlinks(self, gpu: Gpu) -> dict[int, bool]:
+        """Return whether each of the GPU's links is up. One that sleeps to save power is."""
+        links = {}
+        for link in range(_MOST_NVLINKS):
+            try:
+                links[link] = bool(self.ask("nvmlDeviceGetNvLinkState", gpu.handle, link))
+            except NvmlError as error:
+                if error.code == INVALID_ARGUMENT:
+                    break
+                if error.code != NOT_SUPPORTED:
+                    raise
+        return links
 
     def clock_events(self, gpu: Gpu) -> int:
         try:

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from pytest_accelsmoke.analysis.blame import reported
-from pytest_accelsmoke.backends.nvidia.nvml import Gpu, Nvml, NvmlError
-from pytest_accelsmoke.results import Action, Finding, NodeBlame, Severity
+from pytest_accelsmoke.backends.nvidia.nvml import VIRTUAL_GPU, Gpu, Nvml, NvmlError
+from pytest_accelsmoke.results import Finding, Severity
 from pytest_accelsmoke.text import counted
 
 CORRECTED, UNCORRECTED = 0, 1
@@ -13,15 +13,6 @@ COMPUTE_PROHIBITED, COMPUTE_EXCLUSIVE = 2, 3
 REPLACE = "Drain the node and have the GPU replaced."
 _MOST_RETIRED_PAGES = 63
 _LOWEST_POWER_SHARE = 0.9
-_RECOVERY_ACTIONS: dict[int, tuple[str, NodeBlame, Action]] = {
-    1: ("a reset", "hardware", "reset"),
-    2: ("a reboot", "system", "reboot"),
-    3: ("an end to peer traffic", "system", "reset"),
-    4: ("a drain and a reset", "hardware", "reset"),
-    5: ("a recovery of its IMEX domain", "system", "inspect"),
-    6: ("a bus reset", "hardware", "reboot"),
-    7: ("a reboot", "system", "reboot"),
-}
 
 
 def smi_command(gpu: Gpu, option: str) -> str:
@@ -30,16 +21,6 @@ def smi_command(gpu: Gpu, option: str) -> str:
 
 def reset_fix(gpu: Gpu) -> str:
     return f"Stop the GPU's processes, then: {smi_command(gpu, '--gpu-reset')}"
-
-
-def recovery(nvml: Nvml, gpu: Gpu) -> Finding | None:
-    code = nvml.recovery_action(gpu)
-    if not code:
-        return None
-    need, blame, action = _RECOVERY_ACTIONS.get(code, ("a recovery", "system", "inspect"))
-    fix = {"reset": reset_fix(gpu), "reboot": "sudo reboot"}.get(action, f"Read: {smi_command(gpu, '-q')}")
-    message = f"the GPU needs {need}: the driver's recovery action is {code}, expected 0 (none)"
-    return reported("gpu-recovery-needed", "fail", blame, message, fix, action)
 
 
 def row_remaps(nvml: Nvml, gpu: Gpu) -> Finding | None:
@@ -92,14 +73,33 @@ def sram_errors(nvml: Nvml, gpu: Gpu) -> Finding | None:
     return reported("sram-threshold", "fail", "hardware", message, REPLACE, "inspect")
 
 
-def fabric(nvml: Nvml, gpu: Gpu) -> Finding | None:
-    problem = nvml.fabric_problem(gpu)
-    if problem is None:
+def repairs(nvml: Nvml, gpu: Gpu) -> Finding | None:
+    flags = nvml.ask("nvmlDeviceGetRepairStatus", gpu.handle)
+    parts = [part for part, is_pending in zip(("a memory channel", "a TPC"), flags, strict=False) if is_pending]
+    if not parts:
         return None
-    fix = "With the Fabric Manager of the driver's own version installed: sudo systemctl restart nvidia-fabricmanager"
-    return reported(
-        "fabric-not-ready", "warn", "system", f"the NVLink fabric is not ready: {problem}", fix, "configure"
-    )
+    message = f"a repair is pending: the next reset swaps {' and '.join(parts)} for a spare"
+    return reported("repair-pending", "fail", "hardware", message, reset_fix(gpu), "reset")
+
+
+def unrepairable_memory(nvml: Nvml, gpu: Gpu) -> Finding | None:
+    if not nvml.ask("nvmlDeviceGetUnrepairableMemoryFlag_v1", gpu.handle):
+        return None
+    message = "the memory cannot be repaired: the driver has set its flag for unrepairable memory"
+    return reported("memory-unrepairable", "fail", "hardware", message, REPLACE, "inspect")
+
+
+def ecc_mode(nvml: Nvml, gpu: Gpu) -> Finding | None:
+    current, pending = nvml.ask("nvmlDeviceGetEccMode", gpu.handle)
+    # Desktop cards run without ECC, and that of a virtual GPU is its host's choice.
+    if current or nvml.maybe("nvmlDeviceGetVirtualizationMode", gpu.handle) == VIRTUAL_GPU:
+        return None
+    if nvml.ask("nvmlDeviceGetDefaultEccMode", gpu.handle) not in (1, [1]):  # The bindings wrap it in a list.
+        return None
+    message = "ECC is switched off: memory errors go unseen, and this card's default is on"
+    if pending:
+        return reported("ecc-off", "warn", "system", message, "sudo reboot", "reboot")
+    return reported("ecc-off", "warn", "system", message, f"{smi_command(gpu, '-e 1')}, then reboot.", "configure")
 
 
 def power_limit(nvml: Nvml, gpu: Gpu) -> Finding | None:
@@ -130,15 +130,9 @@ def mig(nvml: Nvml, gpu: Gpu) -> Finding | None:
     return Finding("mig-instance", "note", "environment", message, "Nothing, if the job needs no more.", "none")
 
 
-def nvlinks(active: int, twins: list[int]) -> Finding | None:
-    """`twins` has the active links of each other GPU of the same model."""
-    if active >= max(twins, default=0):
-        return None
-    # Bridges join PCIe cards in pairs, so among those a card with no link at all may just be unbridged.
-    may_be_unbridged = active == 0 and (0 in twins or len(twins) % 2 == 0)
-    message = f"NVLinks are down: {active} active, and its twins have {max(twins)}"
-    fix = "Compare the GPUs in nvidia-smi nvlink --status. Reset this one; if the links stay down, have it inspected."
-    return reported("nvlink-down", "note" if may_be_unbridged else "warn", "hardware", message, fix, "inspect")
+def corrupt_inforom(error: NvmlError) -> Finding:
+    message = f"the infoROM is corrupt: NVML says {error}, so the GPU's record of its memory errors cannot be trusted"
+    return reported("inforom-corrupt", "warn", "hardware", message, "Ask the vendor to repair the GPU.", "inspect")
 
 
 def unreachable(gpu: Gpu, error: NvmlError, is_lost: bool) -> Finding:
@@ -150,12 +144,13 @@ def unreachable(gpu: Gpu, error: NvmlError, is_lost: bool) -> Finding:
 
 
 RULES: dict[str, Callable[[Nvml, Gpu], Finding | None]] = {
-    "recovery action": recovery,
     "row remaps": row_remaps,
     "retired pages": retired_pages,
     "ECC errors": ecc_errors,
     "SRAM errors": sram_errors,
-    "fabric state": fabric,
+    "pending repairs": repairs,
+    "unrepairable memory": unrepairable_memory,
+    "ECC mode": ecc_mode,
     "power limit": power_limit,
     "compute mode": compute_mode,
     "MIG mode": mig,

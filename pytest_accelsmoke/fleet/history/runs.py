@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from pytest_accelsmoke.fleet.measurements import Layout, Measurements, Metric
 from pytest_accelsmoke.fleet.outliers import rate_unit
+from pytest_accelsmoke.metrics import metric_of
 from pytest_accelsmoke.record_file import start_time
 from pytest_accelsmoke.results import DRAIN_BLAMES, Finding, Verdict
 
@@ -64,7 +65,7 @@ def reduce_record(content: Measurements, file_time: float) -> Run:
 
 
 def is_error_counter(name: str) -> bool:
-    return re.search("errors|replays|remapped", name) is not None
+    return metric_of(name).kind == "counter" or re.search("errors|replays|remapped", name) is not None
 
 
 @lru_cache(maxsize=256)

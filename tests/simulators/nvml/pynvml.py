@@ -8,7 +8,7 @@ The file is read at each call, so a test can change the machine in mid-run. Ever
      "hang": ["nvmlDeviceGetRemappedRows"],
      "absent": ["nvmlDeviceGetGpuFabricInfoV"]}
 
-A GPU is a healthy H200 under load, but for the readings that it lists (see HEALTHY); null means Not Supported.
+A GPU is a healthy H200 under load, with its memory free, but for the readings that it lists (see HEALTHY); null means Not Supported.
 `errors` and `hang` name calls, or "*" for all, at the top or for one GPU. `absent` names what an older release lacks.
 """
 
@@ -22,7 +22,16 @@ from types import SimpleNamespace
 
 HEALTHY = {
     "name": "NVIDIA H200",
-    "recovery_action": 0,
+    "serial": None,
+    "vbios": "96.00.A5.00.03",
+    "virtualization": 0,  # 1: passed through to a virtual machine.
+    "recovery_action": 0,  # From driver 570.
+    "reset_required": None,  # This and the next are what driver 560 has instead.
+    "drain_and_reset": None,
+    "repair_pending": [0, 0],  # Channel, TPC.
+    "unrepairable": 0,
+    "ecc_mode": [1, 1],  # Current, pending.
+    "default_ecc_mode": 1,
     "remapped_rows": [0, 0, 0, 0],  # Correctable, uncorrectable, pending, failed.
     "retired_pages": None,
     "retirement_pending": None,
@@ -30,8 +39,14 @@ HEALTHY = {
     "ecc_uncorrected": 0,
     "ecc_uncorrected_lifetime": 0,
     "sram_threshold_exceeded": 0,
-    "fabric": [0, 0],  # State, status.
+    "fabric": [0, 0],  # State, status, and maybe the health mask.
     "nvlinks": None,  # The state of each link.
+    "fields": {},  # Other values of nvmlDeviceGetFieldValues, by id: one number, or one for each link.
+    "used_mib": 0,
+    "reserved_mib": 614,
+    "utilization": 100,
+    "max_clock_mhz": 1980,
+    "default_clock_mhz": None,
     "power_limit_mw": 700_000,
     "default_power_limit_mw": 700_000,
     "power_mw": 690_000,
@@ -48,7 +63,7 @@ HEALTHY = {
     "chip_to_chip": 0,
     "compute_mode": 0,
     "mig_mode": [0, 0],  # Current, pending.
-    "slices": [],  # Each with a "uuid" and maybe "processes".
+    "slices": [],  # Each with a "uuid" and maybe "processes" and "used_mib".
     "processes": [],
 }
 _ERRORS = {
@@ -60,6 +75,7 @@ _ERRORS = {
     "DRIVER_NOT_LOADED": (9, "Driver Not Loaded"),
     "LIBRARY_NOT_FOUND": (12, "NVML Shared Library Not Found"),
     "FUNCTION_NOT_FOUND": (13, "Function Not Found"),
+    "CORRUPTED_INFOROM": (14, "Corrupted infoROM"),
     "GPU_IS_LOST": (15, "GPU is lost"),
     "RESET_REQUIRED": (16, "GPU requires restart"),
     "LIB_RM_VERSION_MISMATCH": (18, "RM has detected an NVML/RM version mismatch."),
@@ -75,6 +91,14 @@ class NVMLError(Exception):
 
 class _Fabric(ctypes.Structure):
     _fields_ = (("state", ctypes.c_uint), ("status", ctypes.c_uint))
+
+
+class _FabricWithHealth(ctypes.Structure):
+    _fields_ = (*_Fabric._fields_, ("healthMask", ctypes.c_uint))
+
+
+class _Value(ctypes.Union):
+    _fields_ = (("uiVal", ctypes.c_uint), ("ullVal", ctypes.c_ulonglong))
 
 
 class _Sram(ctypes.Structure):
@@ -102,7 +126,9 @@ def _readings(machine, handle):
     index, instance = handle
     identity = {"uuid": f"GPU-{uuid.UUID(int=index + 1)}", "pci": f"00000000:{0x10 + index:02X}:00.0"}
     gpu = HEALTHY | identity | machine["gpus"][index]
-    return _Readings(gpu if instance is None else {"processes": []} | gpu["slices"][instance], index=index)
+    if instance is not None:
+        gpu = {"processes": [], "used_mib": 12, "reserved_mib": 0} | gpu["slices"][instance]
+    return _Readings(gpu, index=index)
 
 
 def _misbehave(part, name):
@@ -123,13 +149,25 @@ def _ecc_errors(gpu, error_type, counter_type):
     return gpu["ecc_uncorrected_lifetime" if counter_type else "ecc_uncorrected"]
 
 
-def _field_values(gpu, fields):
-    action = gpu.get("recovery_action") if fields == [230] else None
-    return [SimpleNamespace(nvmlReturn=3 if action is None else 0, value=SimpleNamespace(uiVal=action or 0))]
+def _field_value(gpu, field):
+    number, link = field if isinstance(field, tuple) else (field, 0)
+    name = {226: "reset_required", 227: "drain_and_reset", 230: "recovery_action"}.get(number)
+    value = gpu.get(name) if name else gpu["fields"].get(str(number))
+    if isinstance(value, list):
+        value = value[link] if link < len(value) else None
+    # The union's unused half is not promised to be zero.
+    union = _Value(ullVal=(value or 0) | (0xBAD << 32 if name else 0))
+    return SimpleNamespace(nvmlReturn=3 if value is None else 0, valueType=1 if name else 3, value=union)
+
+
+def _memory(gpu, version=None):
+    """The first version counts what the driver has reserved as used."""
+    return SimpleNamespace(used=(gpu["used_mib"] + (0 if version else gpu["reserved_mib"])) << 20)
 
 
 def _fill_fabric(gpu, reference):
-    reference._obj.state, reference._obj.status = gpu["fabric"]
+    for (name, _), value in zip(reference._obj._fields_, gpu["fabric"], strict=False):
+        setattr(reference._obj, name, value)
 
 
 def _fill_sram(gpu, reference):
@@ -155,7 +193,17 @@ _DEVICE_CALLS = {
     "nvmlDeviceGetUUID": _reading("uuid"),
     "nvmlDeviceGetName": _reading("name"),
     "nvmlDeviceGetPciInfo": lambda gpu: SimpleNamespace(busId=gpu["pci"]),
-    "nvmlDeviceGetFieldValues": _field_values,
+    "nvmlDeviceGetFieldValues": lambda gpu, fields: [_field_value(gpu, field) for field in fields],
+    "nvmlDeviceGetSerial": _reading("serial"),
+    "nvmlDeviceGetVbiosVersion": _reading("vbios"),
+    "nvmlDeviceGetVirtualizationMode": _reading("virtualization"),
+    "nvmlDeviceGetRepairStatus": _reading("repair_pending"),
+    "nvmlDeviceGetUnrepairableMemoryFlag_v1": _reading("unrepairable"),
+    "nvmlDeviceGetEccMode": _reading("ecc_mode"),
+    "nvmlDeviceGetDefaultEccMode": lambda gpu: [gpu["default_ecc_mode"]],
+    "nvmlDeviceGetMemoryInfo": _memory,
+    "nvmlDeviceGetUtilizationRates": lambda gpu: SimpleNamespace(gpu=gpu["utilization"]),
+    "nvmlDeviceGetDefaultApplicationsClock": _reading("default_clock_mhz"),
     "nvmlDeviceGetRemappedRows": _reading("remapped_rows"),
     "nvmlDeviceGetRetiredPagesPendingStatus": _reading("retirement_pending"),
     "nvmlDeviceGetRetiredPages": lambda gpu, cause: list(range(gpu["retired_pages"] * cause)),
@@ -169,7 +217,7 @@ _DEVICE_CALLS = {
     "nvmlDeviceGetPowerUsage": _reading("power_mw"),
     "nvmlDeviceGetTemperature": _reading("temperature"),
     "nvmlDeviceGetClockInfo": lambda gpu, clock: gpu["memory_clock_mhz" if clock == 2 else "clock_mhz"],
-    "nvmlDeviceGetMaxClockInfo": lambda gpu, clock: gpu["memory_clock_mhz"] if clock == 2 else 1980,
+    "nvmlDeviceGetMaxClockInfo": lambda gpu, clock: gpu["memory_clock_mhz"] if clock == 2 else gpu["max_clock_mhz"],
     "nvmlDeviceGetMemoryBusWidth": _reading("bus_width"),
     "nvmlDeviceGetCurrentClocksEventReasons": _reading("clock_events"),
     "nvmlDeviceGetCurrentClocksThrottleReasons": _reading("clock_events"),
@@ -187,8 +235,9 @@ _DEVICE_CALLS = {
 }
 _STRUCTURES = {
     "c_nvmlGpuFabricInfo_t": _Fabric,
-    "c_nvmlGpuFabricInfoV_t": _Fabric,
+    "c_nvmlGpuFabricInfoV_t": _FabricWithHealth,
     "c_nvmlEccSramErrorStatus_v1_t": _Sram,
+    "nvmlMemory_v2": 0x02000028,
 }
 NAMES = (*_SYSTEM_CALLS, *_DEVICE_CALLS, *_STRUCTURES)
 
