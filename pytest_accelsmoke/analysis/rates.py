@@ -57,11 +57,12 @@ class Shortfall:
     expected: float
     source: str
     has_faster_sibling: bool
+    may_cross_sockets: bool = False
 
     @property
     def is_certain(self) -> bool:
         """A GPU knows its own link, but not the narrower one that may lie between its switch and the processor."""
-        return self.source != _OWN_LINK
+        return self.source != _OWN_LINK and not self.may_cross_sockets
 
     def finding(self, check: str) -> Finding:
         unit, bound = metric_of(self.metric)[1:]
@@ -72,6 +73,8 @@ class Shortfall:
         )
         if bound == "device":
             fix = "Check the device's cooling, power limit and clocks."
+        elif self.may_cross_sockets:
+            fix = "The copies may have crossed sockets. Run again with the cores of the device's own socket."
         else:
             fix = "Check the link's width and generation, and reseat the card or its cable."
         finding = Finding(
@@ -93,7 +96,8 @@ def shortfalls(check: str, subjects: Sequence[Subject], baseline: Record | None)
                 if rate < share * expected:
                     stands_out = rate < _share(metric, subject) * fastest and fastest >= share * expected
                     stands_out = stands_out and not source.startswith(_FLOOR)
-                    short.append(Shortfall(device, metric, rate, expected, source, stands_out))
+                    is_far = subject.facts.may_be_far and metric_of(metric).bound == "host link"
+                    short.append(Shortfall(device, metric, rate, expected, source, stands_out and not is_far, is_far))
         if short:
             found.append(
                 min(short, key=lambda one: (not one.is_certain, not one.has_faster_sibling, one.rate / one.expected))

@@ -125,6 +125,8 @@ class Backend(ABC):
     collective_library: str
     install_command: str = "pip install torch"
     layout: Layout = FORKED
+    # A device can be joined to only so many others, over all processes; and the words of the error past that.
+    peer_limit: tuple[int, str] | None = None
     # What one of its devices is called, if `inspect_layers` looks for them on the host.
     noun: str | None = None
     # For the verdict line of a run without --accel-group.

@@ -10,6 +10,7 @@ from pytest_accelsmoke.text import size_text
 POSITION = 50
 _SHARE_TO_SWEEP, _SHARE_PROMISED = 0.95, 0.9
 _FIXED_SWEEP = 8 << 20
+_SHARE_OF_HOST_MEMORY, _LARGEST_SHARED_SWEEP = 0.25, 8 << 30
 # Powers of two, which move the exponents through the format's range and change no digit.
 _SCALE_EXPONENTS = {"fp16": (-12, 6), "bf16": (-60, 60), "fp32": (-60, 60), "fp64": (-500, 500)}
 # Rolling the rows hands each element to another unit, so that a unit which is always wrong cannot agree with itself.
@@ -20,7 +21,7 @@ _ROLLS = (1, 77)
 def test_memory_keeps_a_pattern_and_its_inverse(device: Target) -> None:
     device.backend.release_memory()
     free = None if device.traits.shares_host_memory else device.backend.free_memory(device.torch)
-    sweep = MemoryTest(device, _FIXED_SWEEP if free is None else int(free * _SHARE_TO_SWEEP))
+    sweep = MemoryTest(device, _bounded_sweep(device) if free is None else int(free * _SHARE_TO_SWEEP))
     try:
         sweep.fill()
         sweep.verify("the pattern")
@@ -38,6 +39,16 @@ def test_memory_keeps_a_pattern_and_its_inverse(device: Target) -> None:
         message = f"memory was swept only in part: {size_text(swept)} of {size_text(free)} free could be allocated"
         fix = "Run again while nothing else uses the device."
         device.seen.findings.append(Finding("memory-short", "note", "busy", message, fix, "none", device.id))
+
+
+def _bounded_sweep(device: Target) -> int:
+    """Return the bytes to sweep where the free memory is unknown, or is the host's too, which must not be starved."""
+    if device.traits.is_host or not device.traits.shares_host_memory:
+        return _FIXED_SWEEP
+    free = device.backend.free_memory(device.torch) or 0
+    size = max(_FIXED_SWEEP, min(int(free * _SHARE_OF_HOST_MEMORY), _LARGEST_SHARED_SWEEP))
+    device.seen.not_checked.append(f"most of the memory of {device.id}: it is the host's too, so a part was swept")
+    return size
 
 
 @check("corruption", level="standard", dtypes=("fp32", "fp64", "bf16", "fp16"))

@@ -1,9 +1,11 @@
 """Runs one check that takes several devices, in a process group or in one worker, and says where it failed."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
 from pytest_accelsmoke.analysis.observations import Result
+from pytest_accelsmoke.backends.base import Backend
 from pytest_accelsmoke.checks.suite import Job
 from pytest_accelsmoke.engine.group import Group, Round
 from pytest_accelsmoke.engine.pool import WorkerPool
@@ -24,9 +26,20 @@ def run_in_group(pool: WorkerPool, group: Group, jobs: Mapping[str, Job]) -> dic
     }
 
 
+def peer_set(backend: Backend, members: list[Device], device: Device) -> list[Device]:
+    """Return the members that one worker may open with `device`: all, or one of several sets of equal size."""
+    sets = math.ceil(len(members) / backend.peer_limit[0]) if backend.peer_limit else 1
+    number = {member.id: place * sets // len(members) for place, member in enumerate(members)}
+    return [member for member in members if number[member.id] == number[device.id]]
+
+
 def run_in_pair(pool: WorkerPool, job: Job, device: Device, peers: list[Device], holder: Device) -> Result:
     """Run a check between `device` and its peers. Both ends have passed alone, so a failure is pinned on neither."""
-    result = _between_devices(pool, pool.run(job, device, peers, holder))
+    result, limit = pool.run(job, device, peers, holder), pool.node.backend.peer_limit
+    if limit and result.failure and limit[1] in result.failure.seen:
+        reason = f"other processes have used up the {limit[0]} peers that a device can have"
+        return replace(Result.skipped(reason), not_checked=[f"{job.id}: {reason}"])
+    result = _between_devices(pool, result)
     findings = [
         replace(one, device=None, message=f"from {device.id} to a peer, {one.message}") for one in result.findings
     ]

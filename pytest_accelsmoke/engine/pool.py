@@ -40,6 +40,7 @@ class WorkerPool:
             traits,
             dtypes=tuple(dtype for dtype in traits.dtypes if dtype in settings.dtypes),
             is_shared=device.id in self.shared,
+            local_cores=self.node.facts_of(device).local_cores,
             judges_speed=self.node.judges_speed(device),
             burn_seconds=settings.duration,
             faults=tuple(drill.fault for drill in settings.drills if drill.device == device.id),

@@ -16,7 +16,7 @@ from pytest_accelsmoke.checks.suite import Job
 from pytest_accelsmoke.engine import observation, occupancy
 from pytest_accelsmoke.engine.events import Report
 from pytest_accelsmoke.engine.group import Group
-from pytest_accelsmoke.engine.group_checks import run_in_group, run_in_pair
+from pytest_accelsmoke.engine.group_checks import peer_set, run_in_group, run_in_pair
 from pytest_accelsmoke.engine.judging import judge_siblings
 from pytest_accelsmoke.engine.pool import WorkerPool
 from pytest_accelsmoke.engine.record import siblings_of
@@ -125,12 +125,14 @@ class Schedule:
             pool.release(members[1:])
 
         def run(job: Job) -> Result:
-            position = members.index(node.device(job.device))
-            peers = members[position + 1 :] + members[:position]
+            together = peer_set(node.backend, members, node.device(job.device))
+            pool.release([device for device in members if device not in together])
+            position = together.index(node.device(job.device))
+            peers = together[position + 1 :] + together[:position]
             peers = [peer for peer in peers if not (job.check.takes_whole_device and peer.id in pool.shared)]
             if not peers:
                 return Result.skipped("no peer is both idle and healthy")
-            return run_in_pair(pool, job, members[position], peers, holder=members[0])
+            return run_in_pair(pool, job, together[position], peers, holder=together[0])
 
         for job in jobs:
             # What joins the devices hangs for every pair alike, and each would take a whole timeout.

@@ -15,6 +15,8 @@ class Assignment:
     traits: Traits
     dtypes: tuple[str, ...]
     is_shared: bool = False
+    # The cores of the device's own socket, where the host has several.
+    local_cores: tuple[int, ...] = ()
     judges_speed: bool = True
     burn_seconds: float = 0.0
     faults: tuple[str, ...] = ()

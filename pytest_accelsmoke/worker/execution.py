@@ -13,6 +13,7 @@ from pytest_accelsmoke.backends.base import Backend
 from pytest_accelsmoke.checks.spec import NotApplicable, RanOnHost
 from pytest_accelsmoke.checks.suite import Job, suite
 from pytest_accelsmoke.checks.target import Rank, Target
+from pytest_accelsmoke.host import numa
 from pytest_accelsmoke.process import server
 from pytest_accelsmoke.process.channel import Pulse
 from pytest_accelsmoke.worker import drills
@@ -30,7 +31,9 @@ suite()  # Imported here, before the fork, once for all workers.
 def run_on_device(job: Job, assignment: Assignment) -> Result:
     server.step("opening the device", "start")
     device = _target(assignment, assignment.backend.activate(assignment.index), job.check.waits or "device")
-    return _run(job, device, device, assignment)
+    # The checks that take turns measure the way to the host.
+    with numa.bound_to(assignment.local_cores if job.check.takes_turns else ()):
+        return _run(job, device, device, assignment)
 
 
 def run_as_rank(job: Job, assignment: Assignment, membership: Membership) -> Result:

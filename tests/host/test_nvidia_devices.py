@@ -2,8 +2,9 @@ import os
 
 import pytest
 
+from pytest_accelsmoke.analysis import rates
 from pytest_accelsmoke.engine.occupancy import judge_holders
-from pytest_accelsmoke.host.readings import Holder
+from pytest_accelsmoke.host.readings import DeviceFacts, Holder
 from pytest_accelsmoke.results import Device
 from tests.host.findings import brief
 from tests.host.looking import open_monitor
@@ -158,3 +159,13 @@ def test_cores_of_the_gpus_own_socket(node, monkeypatch, sockets, numa_node, cor
     node.write(f"{folder}/numa_node", numa_node).write(f"{folder}/local_cpulist", cores)
     node.set_nvml(gpus=[{"virtualization": virtualization}])
     assert (facts().local_cores, facts().may_be_far) == expected
+
+
+@pytest.mark.parametrize(("may_be_far", "expected"), [(False, ("warn", "hardware")), (True, ("note", "unknown"))])
+def test_host_copy_that_may_have_crossed_sockets_is_only_a_note(may_be_far, expected):
+    subjects = [
+        rates.Subject(Device(f"cuda:{index}", "P100"), {"to_device_gbps": rate}, DeviceFacts(may_be_far=may_be_far))
+        for index, rate in enumerate([12.2, 12.2, 3.8])
+    ]
+    [finding] = [one.finding("host-copy-rate") for one in rates.shortfalls("host-copy-rate", subjects, None)]
+    assert (finding.severity, finding.blame) == expected

@@ -40,6 +40,7 @@ class CudaBackend(Backend):
     device_type = "cuda"
     collective_library = "nccl"
     noun = "GPU"
+    peer_limit = (8, "peer mapping resources exhausted")
     switches: tuple[Switch, ...] = (
         *TORCH_SWITCHES,
         Switch("NVIDIA_TF32_OVERRIDE", ARITHMETIC, _TF32),

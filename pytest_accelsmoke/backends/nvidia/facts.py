@@ -72,12 +72,13 @@ def _holder_name(pid: int) -> str | None:
 def _use(nvml: Nvml, handle: object) -> str | None:
     """Return the sign of a neighbour. The driver does not list the processes of other containers."""
     used = nvml.used_memory(handle, with_reserved=False)
-    is_exact = used is not None
-    used = used if used is not None else nvml.used_memory(handle, with_reserved=True)
+    if used is None:
+        used = nvml.used_memory(handle, with_reserved=True) or 0
+        return f"{size_text(used)} of its memory is in use" if used > _IDLE_BYTES else None
     # Utilisation alone is no sign: it is high while a driver that has just started scrubs the memory.
-    if used is None or used < _CONTEXT_BYTES:
+    if used < _CONTEXT_BYTES:
         return None
     sign = f"{size_text(used)} of its memory is in use"
     if (percent := nvml.utilization(handle) or 0) >= _IDLE_PERCENT:
         return f"it is {percent}% busy, and {sign}"
-    return sign if used > _IDLE_BYTES or (is_exact and system.in_container()) else None
+    return sign if used > _IDLE_BYTES or system.in_container() else None

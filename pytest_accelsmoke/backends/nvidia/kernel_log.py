@@ -1,13 +1,12 @@
 """The recent Xids of each GPU in the kernel log, and the SXids of the NVSwitches."""
 
-import os
 import re
 from collections.abc import Callable
 from typing import NamedTuple
 
 from pytest_accelsmoke.analysis.blame import reported
 from pytest_accelsmoke.diagnosis.xids import RECOVERY_XID, Xid, XidRule, parse_xid
-from pytest_accelsmoke.host import system
+from pytest_accelsmoke.host.kernel_log import Entry, KernelLogError, read_entries
 from pytest_accelsmoke.host.pci import normal_address
 from pytest_accelsmoke.host.survey import Survey
 from pytest_accelsmoke.results import Finding
@@ -16,8 +15,6 @@ from pytest_accelsmoke.text import counted
 # A log outlives its fault. A hardware Xid counts by itself while fresh, and later unless the driver calls the GPU well.
 _FRESH_SECONDS, _RECENT_SECONDS = 10 * 60, 2 * 60 * 60
 _FALLEN_OFF_XID = 79
-# A line of /dev/kmsg: priority, sequence number, microseconds since boot, flags, and the text with \x0a for line ends.
-_RECORD = re.compile(r"^\d+,(\d+),(\d+),[^;\n]*;(.*)$", re.MULTILINE)
 _FALLEN_OFF = re.compile(r"GPU (?:at )?([0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}).*fallen off the bus")
 # Lines of Severity and Data follow under the same number.
 _SXID = re.compile(r"SXid \(PCI:[^)]*\): (\d+), (Fatal|Non-fatal)\b")
@@ -55,13 +52,9 @@ class KernelLog:
         if address is None:
             return Survey(not_checked=["Xids: the GPU's PCI address is unknown"]), []
         try:
-            records = [(int(sequence), int(stamp) / 1e6, text) for sequence, stamp, text in _RECORD.findall(_read())]
-        except OSError as error:
-            return Survey(not_checked=[f"Xids: the kernel log cannot be read ({error.strerror})"]), []
-        uptime = system.search("/proc/uptime", r"^(\d+)")
-        if not records or uptime is None:
-            return Survey(not_checked=["Xids: the kernel log is empty, or its age is unknown"]), []
-        events = _recent_events(records, now=max(int(uptime), records[-1][1]))
+            events = _recent_events(read_entries())
+        except KernelLogError as error:
+            return Survey(not_checked=[f"Xids: {error}"]), []
         own = self._judge_new(address, events, is_recovered)
         return Survey(own), self._judge_new(_SWITCHES, events, are_all_recovered)
 
@@ -76,38 +69,18 @@ class KernelLog:
         return [_judge(repeats[-1], len(repeats), is_recovered) for repeats in by_meaning.values()]
 
 
-def _recent_events(records: list[tuple[int, float, str]], now: float) -> list[_Event]:
-    recent = [record for record in records if now - record[1] <= _RECENT_SECONDS]
+def _recent_events(entries: list[Entry]) -> list[_Event]:
+    recent = [entry for entry in entries if entry.age_seconds <= _RECENT_SECONDS]
     reload = max((sequence for sequence, _, text in recent if "NVRM: loading NVIDIA" in text), default=-1)
     events = []
-    for sequence, seconds, text in recent:
+    for sequence, age, text in recent:
         if sxid := _SXID.search(text):
             code, rule = _SXID_RULES[sxid[2]]
-            events.append(_Event(sequence, now - seconds, _SWITCHES, code, f"SXid {sxid[1]}", rule, sequence < reload))
+            events.append(_Event(sequence, age, _SWITCHES, code, f"SXid {sxid[1]}", rule, sequence < reload))
         elif xid := _parse(text):
             source, name = normal_address(xid.pci), f"Xid {xid.number}"
-            events.append(_Event(sequence, now - seconds, source, xid.code, name, xid.rule, sequence < reload))
+            events.append(_Event(sequence, age, source, xid.code, name, xid.rule, sequence < reload))
     return events
-
-
-def _read() -> str:
-    """All that the kernel's ring holds. Reading it takes nothing away from other readers."""
-    descriptor = os.open(system.locate("/dev/kmsg"), os.O_RDONLY | os.O_NONBLOCK)
-    chunks = []
-    try:
-        while True:
-            try:
-                chunk = os.read(descriptor, 65536)
-            except BrokenPipeError:
-                continue  # The ring overtook us; the next read starts at its oldest record.
-            except BlockingIOError:
-                break
-            if not chunk:
-                break
-            chunks.append(chunk)
-    finally:
-        os.close(descriptor)
-    return b"".join(chunks).decode(errors="replace")
 
 
 def _parse(text: str) -> Xid | None:

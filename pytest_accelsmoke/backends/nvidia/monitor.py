@@ -112,7 +112,7 @@ class NvidiaMonitor(Monitor):
             found = filter(None, [fabric.judge_registration(state, has_peers), fabric.judge_health(state)])
             return min(found, key=lambda finding: finding.severity != "fail", default=None)
 
-        everything = {
+        everything: dict[str, Callable[[], Finding | None]] = {
             "recovery action": partial(self._recovery.judge, gpu),
             **{subject: partial(rule, self._nvml, gpu) for subject, rule in rules.RULES.items()},
             "fabric state": judge_fabric,

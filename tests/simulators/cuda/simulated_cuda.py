@@ -2,7 +2,7 @@
 
 It reads the variables of core/simulated_device/__init__.py. As on a healthy GPU, convolutions use TF32, and so do
 matmuls under TORCH_ALLOW_TF32_CUBLAS_OVERRIDE=1 or NVIDIA_TF32_OVERRIDE=1. It honours CUDA_VISIBLE_DEVICES, and fails
-as NCCL does when NCCL_SOCKET_IFNAME names no interface.
+as NCCL does when NCCL_SOCKET_IFNAME names no interface. SIMULATED_CHIP=GB10 makes it an integrated GPU.
 """
 
 import os
@@ -77,7 +77,7 @@ class Cuda(Runtime):
             major=9,
             minor=0,
             multi_processor_count=114 if physical_index in self.other_model else 132,
-            is_integrated=0,
+            is_integrated=int(os.environ.get("SIMULATED_CHIP") == "GB10"),
             total_memory=self.capacity,
             uuid=gpu_uuid(physical_index),
             pci_domain_id=0,

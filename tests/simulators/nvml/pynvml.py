@@ -8,7 +8,8 @@ The file is read at each call, so a test can change the machine in mid-run. Ever
      "hang": ["nvmlDeviceGetRemappedRows"],
      "absent": ["nvmlDeviceGetGpuFabricInfoV"]}
 
-A GPU is a healthy H200 under load, with its memory free, but for the readings that it lists (see HEALTHY); null means Not Supported.
+A GPU is a healthy H200 under load, with its memory free, but for the readings that it lists (see HEALTHY); null
+means Not Supported.
 `errors` and `hang` name calls, or "*" for all, at the top or for one GPU. `absent` names what an older release lacks.
 """
 
