@@ -4,6 +4,7 @@ The checks are most of a record, and a fleet has millions. Hosts are alike, so t
 """
 
 import contextlib
+import importlib
 import json
 import math
 import multiprocessing
@@ -14,6 +15,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from importlib.util import find_spec
 from itertools import chain
 from operator import itemgetter
 from pathlib import Path
@@ -22,6 +24,9 @@ from typing import Any, NamedTuple, get_args
 from pytest_accelsmoke.errors import InputError
 from pytest_accelsmoke.record_file import MAX_RECORD_BYTES, parse_record, read_record
 from pytest_accelsmoke.results import Outcome, Record
+
+# The `fleet` extra brings a parser that is several times faster.
+_loads = importlib.import_module("orjson" if find_spec("orjson") else "json").loads
 
 FILES_PER_TASK = 200
 MAX_PROCESSES = 8
@@ -118,7 +123,7 @@ def _read_usual(file: Path) -> Measurements:
     """Read a record as this tool writes it, without making an object for each check. Raises on anything else."""
     if file.stat().st_size > MAX_RECORD_BYTES or not file.is_file():
         raise ValueError
-    fields = json.loads(file.read_bytes())
+    fields = _loads(file.read_bytes())
     checks = fields.pop("checks")
     metrics = list(map(_metrics, checks))
     values = list(chain.from_iterable(map(dict.values, metrics)))

@@ -140,7 +140,7 @@ def test_a_counter_that_creeps_on_every_device_is_no_finding(history):
     assert found(history(records)) == []
 
 
-@pytest.mark.parametrize("name", ["uuid"])
+@pytest.mark.parametrize("name", ["uuid", "serial"])
 @pytest.mark.parametrize("is_bad", [True, False])
 def test_a_card_is_followed_to_another_host(history, name, is_bad):
     def cards(*names):

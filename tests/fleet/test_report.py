@@ -229,7 +229,7 @@ def test_unusable_input_is_one_line_and_exit_4(capsys, tmp_path, monkeypatch, ar
 
 
 def test_it_needs_neither_torch_nor_the_fleet_extra(tmp_path):
-    absent = "import sys; sys.modules.update(torch=None, ClusterShell=None, numpy=None)"
+    absent = "import sys; sys.modules.update(torch=None, ClusterShell=None, numpy=None, orjson=None)"
     program = f"{absent}; from pytest_accelsmoke.cli.main import main; sys.exit(main())"
     arguments = ["report", save(tmp_path, record("tn1")), "--hosts", "tn[1]", "--html", tmp_path / "page.html"]
     assert subprocess.run([sys.executable, "-c", program, *arguments]).returncode == 0

@@ -1,6 +1,5 @@
 """One run of the check, reduced to what a history needs."""
 
-import re
 from array import array
 from functools import lru_cache
 from typing import NamedTuple
@@ -55,17 +54,11 @@ def reduce_record(content: Measurements, file_time: float) -> Run:
         host=record.host,
         time=start_time(record) or file_time,
         verdict=record.verdict,
-        devices=tuple(
-            DeviceIdentity(each.id, each.uuid, getattr(each, "serial", None), each.pci) for each in record.devices
-        ),
+        devices=tuple(DeviceIdentity(each.id, each.uuid, each.serial, each.pci) for each in record.devices),
         failures=tuple(failures),
         columns=columns,
         values=b"".join([values[part] for part in parts]),
     )
-
-
-def is_error_counter(name: str) -> bool:
-    return metric_of(name).kind == "counter" or re.search("errors|replays|remapped", name) is not None
 
 
 @lru_cache(maxsize=256)
@@ -73,7 +66,7 @@ def _followed(layout: Layout, with_rates: bool) -> tuple[tuple[Column, ...], lis
     """Return the layout's rates and error counters, and where their values are."""
     columns, parts = [], []
     for span in layout.spans:
-        if is_error_counter(span.metric.name):
+        if metric_of(span.metric.name).kind == "counter":
             # A counter reads the same at every level.
             columns.append(Column(Metric("", "", span.metric.name, ""), span.devices))
         elif with_rates and rate_unit(span.metric.name):
