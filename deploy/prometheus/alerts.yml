@@ -24,11 +24,12 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} computes correctly, but something is slow, worn or misconfigured."
 
-      # A busy device is no fault: a job has it.
+      # A busy device is no fault: a job has it. A passive check that sees no fault is inconclusive by design.
       - alert: AccelsmokeInconclusive
         expr: >-
           accelsmoke_verdict{verdict="inconclusive"} == 1
           unless on (instance) accelsmoke_finding{blame="busy"}
+          unless on (instance) accelsmoke_info{level="passive"}
         for: 1h
         labels:
           severity: warning

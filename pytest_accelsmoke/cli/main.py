@@ -16,12 +16,15 @@ CLOSED_PIPE_EXIT = 141
 # Each is a module of this package with `main(arguments: list[str]) -> int`.
 SUBCOMMANDS = {
     "check": "tell whether this node can run a PyTorch job",
+    "health": "look for faults without opening a device, safely beside a job",
     "selftest": "on a known-good node, tell whether this tool is right here",
     "run": "run a job, and if it fails say whether the node or the job is at fault",
     "explain": "name the cause, the rank and the fix for a failed job",
     "fleet": "run the check on many hosts over SSH",
     "report": "summarise result records and find outliers",
     "history": "follow each device over many runs, and rank the nodes to pull",
+    "bundle": "collect the evidence of a fault for a vendor's ticket",
+    "install": "write the hooks for Slurm, systemd or node-problem-detector",
     "checkpoint": "verify, diff, fit or merge a checkpoint",
     "precision": "find the first operation that overflows or differs",
 }

@@ -6,12 +6,20 @@ import shlex
 from pytest_accelsmoke.nodeset import fold
 from pytest_accelsmoke.results import DRAIN_BLAMES, Device, Finding, Record
 
+PASSIVE_LEVEL = "passive"
+
 
 def drain_causes(record: Record) -> list[Finding]:
     """The failures that are the node's own. A bad image or a busy device is not one, or it would drain a fleet."""
     if record.verdict != "not_ready":
         return []
     return [finding for finding in record.findings if finding.severity == "fail" and finding.blame in DRAIN_BLAMES]
+
+
+def saw_no_fault(record: Record) -> bool:
+    """Return True for a passive check that found nothing wrong. It computed nothing, so it is still INCONCLUSIVE."""
+    failures = [finding for finding in record.findings if finding.severity == "fail"]
+    return record.level == PASSIVE_LEVEL and all(finding.code == "nothing-checked" for finding in failures)
 
 
 def cause_label(finding: Finding) -> str:

@@ -17,6 +17,8 @@ GPU_VARIABLES = ("SLURM_JOB_GPUS", "CUDA_VISIBLE_DEVICES")
 CANNED_CHECK = """
 import json, os, pathlib, sys, time
 
+if sys.orig_argv[2:4] == ["pytest_accelsmoke", "health"]:
+    os._exit(2)
 if sys.orig_argv[2:4] == ["pytest_accelsmoke", "check"]:
     here = pathlib.Path(__file__).parent
     (here / "call.json").write_text(json.dumps({"options": sys.orig_argv[4:], "env": dict(os.environ)}))
@@ -52,8 +54,11 @@ class Site:
             (folder / name).write_text(script)
             (folder / name).chmod(0o755)
         self.reason = "none"
+        self.variables = {"ACCELSMOKE_SITE": str(folder / "site.conf"), "SLURMD_NODENAME": "n1"}
+        self.variables["ACCELSMOKE_STATE"] = str(folder / "state")
         self.configure(
             f"PATH='{folder}':$PATH",
+            f"ACCELSMOKE_STATE='{folder}/state'",
             f"ACCELSMOKE_PYTHON='{sys.executable}'",
             f"ACCELSMOKE_ACTIVATE=\"export PYTHONPATH='{folder}:{DEPLOY.parent}'\"",
         )
@@ -76,13 +81,20 @@ class Site:
         path = self.folder / "call.json"
         return json.loads(path.read_text()) if path.exists() else None
 
+    def return_from_check(self, result):
+        (self.folder / "record.json").write_text(json.dumps(result))
+
     def run(self, command, result, **variables):
         """As Slurm runs it: with no PATH and no HOME."""
         if result:
-            (self.folder / "record.json").write_text(json.dumps(result))
+            self.return_from_check(result)
         program, *arguments = command.split()
-        env = {"ACCELSMOKE_SITE": str(self.folder / "site.conf"), "SLURMD_NODENAME": "n1", **variables}
+        env = {**self.variables, **variables}
         return subprocess.run([self.folder / program, *arguments], env=env, capture_output=True, text=True, timeout=60)
+
+    @property
+    def log(self):
+        return (self.folder / "state/n1/hook.log").read_text()
 
     def prolog(self, result, gpus="3"):
         return self.run("slurm/prolog", result, **(dict.fromkeys(GPU_VARIABLES, gpus) if gpus else {}))

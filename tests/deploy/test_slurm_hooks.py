@@ -1,3 +1,6 @@
+import os
+import subprocess
+
 import pytest
 
 from tests.deploy.site import failure
@@ -10,7 +13,7 @@ BUSY = record("n1", "inconclusive", findings=[finding("busy", "busy")])
 @pytest.mark.parametrize("blame", ["hardware", "system"])
 def test_the_prolog_drains_for_a_fault_of_the_node(site, blame):
     assert site.prolog(failure(blame)).returncode == 1
-    assert site.reason == failure(blame)["summary"]
+    assert site.reason == f"wrong-result@cuda:3 {failure(blame)['summary']}"
 
 
 @pytest.mark.parametrize(
@@ -59,7 +62,7 @@ def test_a_kind_with_no_mask_is_given_the_jobs_devices_as_an_option(site):
 
 def test_a_job_with_no_gpu_is_checked_only_on_a_node_that_is_all_its_own(site):
     assert (site.prolog(failure("hardware"), gpus=None).returncode, site.call) == (0, None)
-    site.configure("ACCELSMOKE_WHOLE_NODE=Yes")
+    site.configure("ACCELSMOKE_WHOLE_NODE=True")
     assert site.prolog(failure("hardware"), gpus=None).returncode == 1
 
 
@@ -69,6 +72,44 @@ def test_the_prolog_stops_the_job_even_if_slurm_cannot_be_asked(site):
     assert done.returncode == 1
     assert "sinfo failed" in done.stderr
     assert not (site.folder / "reason").exists()
+
+
+@pytest.mark.parametrize(
+    "streams", [">&- 2>&- <&-", ">/dev/full 2>/dev/full", "2>&1"], ids=["closed", "full", "no reader"]
+)
+@pytest.mark.parametrize("result", [READY, failure("hardware")], ids=["ready", "faulty"])
+def test_broken_streams_and_a_broken_state_folder_change_no_outcome(site, streams, result):
+    site.configure("ACCELSMOKE_STATE=/dev/null/state", "echo reading the site file")
+    site.return_from_check(result)
+    reader, writer = os.pipe()
+    os.close(reader)
+    variables = {**site.variables, "SLURM_JOB_GPUS": "3"}
+    done = subprocess.run(
+        ["/bin/bash", "-c", f'exec "$0" {streams}', site.folder / "slurm/prolog"], env=variables, stdout=writer
+    )
+    os.close(writer)
+    assert done.returncode == (site.reason != "none") == (result is not READY)
+
+
+@pytest.mark.parametrize("damage", ["#!/absent/bash\n", "#!/bin/bash\nkill -9 $$\n", "#!/bin/bash\nif then\n"])
+def test_a_damaged_hook_drains_nothing(site, damage):
+    (site.folder / "accelsmoke-hook").write_text(damage)
+    assert site.prolog(None).returncode == 0
+
+
+def test_the_epilog_checks_only_after_a_job_that_failed(site):
+    job = {"SLURM_JOB_GPUS": "3", "SLURM_JOB_EXIT_CODE": "0"}
+    done = site.run("slurm/epilog", failure("hardware"), **job, SLURM_JOB_DERIVED_EC="0")
+    assert (done.returncode, done.stdout, site.call) == (0, "", None)
+    assert site.run("slurm/epilog", failure("hardware"), **job, SLURM_JOB_DERIVED_EC="256").returncode == 1
+    assert site.call["env"]["CUDA_VISIBLE_DEVICES"] == "3"
+    assert site.reason.startswith("wrong-result@cuda:3 ")
+
+
+def test_the_entry_point_of_older_hooks_still_drains(site):
+    hook = site.folder / "accelsmoke-hook"
+    hook.write_text(hook.read_text().replace("-m pytest_accelsmoke.schedulers.hook", "-m pytest_accelsmoke.fleet.hook"))
+    assert site.prolog(failure("hardware")).returncode == 1
 
 
 def test_the_health_check_is_quick_and_leaves_time_for_slurms_commands(site):

@@ -48,6 +48,7 @@ def test_promtool_accepts_the_rules_and_the_metrics_of_an_awkward_record():
         ({"verdict": "degraded"}, 180, ["Degraded"]),
         ({"verdict": "inconclusive"}, 180, ["Inconclusive"]),
         ({"verdict": "inconclusive", "findings": [finding("busy", "busy")]}, 180, []),
+        ({"verdict": "inconclusive", "level": "passive"}, 180, []),
         ({}, 60, ["Stale"]),
         (None, 60, ["ResultGone"]),
     ],
@@ -73,7 +74,9 @@ def test_node_exporter_serves_what_the_services_command_wrote(tmp_path):
     command = start.replace("/opt/accelsmoke", str(DEPLOY)).replace(
         "/var/lib/prometheus/node-exporter", "/run/textfile"
     )
-    (tmp_path / "site.conf").write_text(f"ACCELSMOKE_PYTHON={sys.executable}\nACCELSMOKE_OPTIONS=--accel=cpu\n")
+    (tmp_path / "site.conf").write_text(
+        f"ACCELSMOKE_PYTHON={sys.executable}\nACCELSMOKE_OPTIONS=--accel=cpu\nACCELSMOKE_STATE=/run/accelsmoke\n"
+    )
     with Rig(tmp_path, []) as rig:
         rig.run("ctl", shlex.split(command), env={"ACCELSMOKE_SITE": str(tmp_path / "site.conf")}, check=True)
         promtool("check", "metrics", text=rig.run("ctl", "cat /run/textfile/accelsmoke.prom", check=True).stdout)

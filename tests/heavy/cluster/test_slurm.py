@@ -1,7 +1,6 @@
 """deploy/slurm under a real Slurm with two nodes, and the real check."""
 
 import json
-import shutil
 import sys
 from pathlib import Path
 
@@ -17,15 +16,32 @@ DRILL = "--accel-inject=wrong-value@cpu:1"
 @pytest.fixture
 def rig(tmp_path):
     with Rig(tmp_path, ["n1", "n2"]) as rig:
-        shutil.copytree(DEPLOY, rig.folder / "deploy")
-        with (rig.folder / "deploy" / "site.conf").open("a") as site:
-            site.write(f"ACCELSMOKE_PYTHON={sys.executable}\n")
-            site.write(
-                f'ACCELSMOKE_OPTIONS="--accel=cpu --accel-json={rig.local}/last.json $(cat {rig.local}/options)"\n'
-            )
+        install(rig)
+        configure(
+            rig,
+            f'ACCELSMOKE_OPTIONS="--accel=cpu --accel-json={rig.local}/last.json $(cat {rig.local}/options)"',
+            "ACCELSMOKE_REPORT_ONLY=no",
+        )
         for node in rig.nodes:
             set_options(rig, node, "")
         yield rig
+
+
+def install(rig):
+    command = [sys.executable, "-m", "pytest_accelsmoke", "install", "slurm", "--prefix=deploy", "--json"]
+    # With no slurm.conf yet, scontrol would look for a controller in the DNS.
+    path = rig.env["PATH"] if (rig.folder / "slurm").exists() else "/absent"
+    return json.loads(rig.run("ctl", ["env", f"PATH={path}", *command], check=True).stdout)
+
+
+def configure(rig, *lines):
+    with (rig.folder / "deploy" / "site.conf").open("a") as site:
+        site.writelines(f"{line}\n" for line in lines)
+
+
+def log_of(rig, node):
+    path = rig.folder / "deploy/state" / node / "hook.log"
+    return path.read_text() if path.exists() else ""
 
 
 def set_options(rig, node, options):
@@ -33,7 +49,7 @@ def set_options(rig, node, options):
 
 
 def start_with_prolog(rig, *settings):
-    start_slurm(rig, f"Prolog={rig.folder}/deploy/slurm/prolog", *settings)
+    start_slurm(rig, f"Prolog={rig.folder}/deploy/slurm/prolog", "PrologFlags=Alloc", *settings)
 
 
 def health_check(rig, node):
@@ -55,8 +71,8 @@ def test_the_prolog_keeps_a_job_off_a_drilled_node_which_comes_back_when_healthy
     assert (refused.returncode != 0, refused.stdout) == (True, "")
     wait_until(lambda: node_status(rig, "n2")[0] == "drained", "n2 to drain")
     reason = node_status(rig, "n2")[1]
-    assert reason.startswith("accelsmoke: NOT READY")
-    assert all(word in reason[:80] for word in ("drill", "cpu:1", "(hardware)")), reason
+    assert all(word in reason for word in ("accelsmoke: NOT READY", "cpu:1", "(hardware)")), reason
+    assert "drill wrong-result" in rig.run("ctl", "sinfo -R").stdout
     assert node_status(rig, "n1") == ("idle", "none")
 
     set_options(rig, "n2", "")
@@ -80,8 +96,7 @@ def test_an_administrators_reason_outlasts_a_failed_prolog_and_a_passed_check(ri
     start_with_prolog(rig)
     # The administrator drains the node while its prolog is starting.
     drain = "scontrol update nodename=n1 state=drain reason=PSU"
-    with (rig.folder / "deploy" / "site.conf").open("a") as site:
-        site.write(f"[[ -z $SLURM_JOB_ID ]] || {drain}\n")
+    configure(rig, f"[[ -z $SLURM_JOB_ID ]] || {drain}")
     set_options(rig, "n1", DRILL)
     assert job(rig, "n1").returncode != 0
     set_options(rig, "n1", "")
@@ -93,11 +108,49 @@ def test_a_bad_environment_drains_nothing(rig):
     start_with_prolog(rig)
     (rig.folder / "broken").mkdir()
     (rig.folder / "broken" / "torch.py").write_text("raise ImportError('No module named torch._C')")
-    with (rig.folder / "deploy" / "site.conf").open("a") as site:
-        site.write(f"ACCELSMOKE_ACTIVATE='export PYTHONPATH={rig.folder}/broken'\n")
+    configure(rig, f"ACCELSMOKE_ACTIVATE='export PYTHONPATH={rig.folder}/broken'")
     assert job(rig, "n1").stdout == "n1\n"
     assert health_check(rig, "n1").stdout.startswith("accelsmoke: NOT READY")
     assert node_status(rig, "n1") == ("idle", "none")
+
+
+def test_with_the_lines_that_install_prints_a_slow_check_does_not_kill_the_job(rig):
+    lines = [line for step in install(rig)["steps"] if "slurm.conf" in step["step"] for line in step["lines"]]
+    # Slurm also runs the health check as each node starts, and waits for it.
+    start_slurm(rig, *(line for line in lines if not line.startswith("HealthCheckProgram")))
+    assert install(rig)["findings"][0]["code"] == "site-file", "no setting of Slurm's is wrong"
+    configure(rig, "ACCELSMOKE_ACTIVATE='[[ $SLURM_SCRIPT_CONTEXT == epilog* ]] || sleep 25'")
+    batch = rig.start("ctl", "sbatch --wait --nodelist=n2 --gres=gpu:2 --output=job.log --wrap='srun hostname'")
+    assert job(rig, "n1").stdout == "n1\n"
+    assert (batch.wait(120), (rig.folder / "job.log").read_text()) == (0, "n2\n")
+    assert all(" prolog accelsmoke: READY" in log_of(rig, node) for node in rig.nodes)
+
+
+def test_the_epilog_drains_after_a_failed_job_and_the_health_check_is_passive_beside_one(rig):
+    start_slurm(rig, f"Epilog={rig.folder}/deploy/slurm/epilog")
+    set_options(rig, "n1", DRILL)
+    waiting = rig.start("ctl", "srun --nodelist=n1 --gres=gpu:2 sh -c 'until [ -e go ]; do sleep 0.2; done'")
+    wait_until(lambda: node_status(rig, "n1")[0] in ("mixed", "allocated"), "the job")
+    health_check(rig, "n1")
+    assert json.loads((rig.disk("n1") / "last.json").read_text())["level"] == "passive"
+    (rig.folder / "go").touch()
+    assert waiting.wait(60) == 0
+    wait_until(lambda: node_status(rig, "n1") == ("idle", "none"), "the epilog")
+    assert " epilog " not in log_of(rig, "n1")
+
+    rig.run("ctl", "srun --nodelist=n1 --gres=gpu:2 false")
+    wait_until(lambda: node_status(rig, "n1")[0] == "drained", "n1 to drain", 150)
+    assert node_status(rig, "n1")[1].startswith("drill wrong-result@cpu:1 ")
+
+
+def test_two_nodes_that_fail_together_never_pass_the_cap(rig):
+    start_with_prolog(rig)
+    for node in rig.nodes:
+        set_options(rig, node, DRILL)
+    jobs = [rig.start("ctl", ["srun", "--nodelist", node, "--gres=gpu:2", "true"]) for node in rig.nodes]
+    assert sorted(each.wait(180) == 0 for each in jobs) == [False, True]
+    assert sorted(node_status(rig, node)[1] == "none" for node in rig.nodes) == [False, True]
+    assert "cap reached: 1 of the 2 nodes" in log_of(rig, "n1") + log_of(rig, "n2")
 
 
 @pytest.mark.parametrize(("options", "trains"), [("", True), (DRILL, False)])

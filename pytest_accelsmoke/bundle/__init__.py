@@ -1,0 +1,1 @@
+"""The evidence of a fault in one archive, for a vendor's or a cloud's ticket."""
