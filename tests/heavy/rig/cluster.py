@@ -30,8 +30,12 @@ def wait_until(condition, what, timeout=60):
 
 
 class Rig:
-    def __init__(self, folder, nodes, dead=()):
-        """A `dead` host has a name and an address, at which nothing answers."""
+    def __init__(self, folder, nodes, dead=(), user_namespace=False):
+        """A `dead` host has a name and an address, at which nothing answers.
+
+        With `user_namespace`, the rig's root has no power over the machine's kernel, and cannot make device files.
+        """
+        self._user = ["--user"] * user_namespace
         self.folder = Path(folder) / "rig"
         self.local = self.folder / "local"
         self.nodes = list(nodes)
@@ -124,7 +128,7 @@ class Rig:
         return process
 
     def _enter(self, host, *namespaces):
-        return ["nsenter", f"--target={self._holders[host].pid}", *namespaces]
+        return ["nsenter", f"--target={self._holders[host].pid}", *self._user, *namespaces]
 
     def _make_controller(self):
         self.local.mkdir(parents=True)
@@ -164,8 +168,17 @@ class Rig:
             f"hostname {host}",
             "echo up; cat; exit",
         ]
+        is_unmapped = self._user and host == CONTROLLER
+        if is_unmapped:
+            unshare = ["unshare", "--user", "sh", "-c", 'echo; read -r mapped; exec "$@"', "-", *unshare]
         holder = self._holders[host] = subprocess.Popen(
             [*unshare, "bash", "-ec", "\n".join(script)], env=self.env, stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
+        if is_unmapped:
+            holder.stdout.readline()
+            for name in ("uid_map", "gid_map"):
+                Path(f"/proc/{holder.pid}/{name}").write_text("0 0 65536")
+            holder.stdin.write(b"\n")
+            holder.stdin.flush()
         if holder.stdout.readline() != b"up\n":
             raise RuntimeError(f"cannot make the namespaces of {host}: the rig needs root and iproute2")
