@@ -1,6 +1,8 @@
-"""The entry point that installed copies of an older `accelsmoke-hook` call."""
+"""The entry point that installed copies of the first release's `accelsmoke-hook` call."""
+
+from pytest_accelsmoke.schedulers.hook import Outcome, main, run
+
+__all__ = ["Outcome", "main"]
 
 if __name__ == "__main__":
-    from pytest_accelsmoke.schedulers.hook import run
-
     run()

@@ -155,10 +155,14 @@ class Hook:
                 self._note(str(error))
 
 
+def main(role: str, seconds: float, options: list[str]) -> Outcome:
+    return Hook(role, seconds, options, dict(os.environ)).run()
+
+
 def run() -> NoReturn:
     protect_streams()
     role, seconds, *options = sys.argv[1:]
-    sys.exit(Hook(role, float(seconds), options, dict(os.environ)).run())
+    sys.exit(main(role, float(seconds), options))
 
 
 if __name__ == "__main__":

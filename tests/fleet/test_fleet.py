@@ -162,7 +162,7 @@ def test_a_run_that_is_ended_keeps_what_arrived_and_no_earlier_ready(home, endin
         (["-F", "absent"], "does not exist"),
         (["--out", "bin/ssh"], "cannot use bin/ssh"),
         (["--", "--accel-json", "x"], "leave out --accel-json"),
-        (["--", "--accel-levle=quick"], "unknown check option --accel-levle"),
+        (["--", "--accel-levle=quick"], "unknown option --accel-levle"),
         (["--", "--accel-level=quikc"], "choose from quick"),
         (["--", "--accel=cdua"], "cdua"),
     ],
