@@ -61,12 +61,16 @@ def reduce_record(content: Measurements, file_time: float) -> Run:
     )
 
 
+def is_error_counter(name: str) -> bool:
+    return metric_of(name).kind == "counter"
+
+
 @lru_cache(maxsize=256)
 def _followed(layout: Layout, with_rates: bool) -> tuple[tuple[Column, ...], list[slice]]:
     """Return the layout's rates and error counters, and where their values are."""
     columns, parts = [], []
     for span in layout.spans:
-        if metric_of(span.metric.name).kind == "counter":
+        if is_error_counter(span.metric.name):
             # A counter reads the same at every level.
             columns.append(Column(Metric("", "", span.metric.name, ""), span.devices))
         elif with_rates and rate_unit(span.metric.name):
