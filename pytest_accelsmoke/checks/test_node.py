@@ -1,6 +1,7 @@
 """The node around the devices. These run without torch, while torch is still being imported.
 
-A check of scope `node` is given, by name, any of `backend` (None if there is none), `kind`, `environment` and `path`.
+A check of scope `node` is given, by name, any of `backend` (None if there is none), `kind`, `environment`, `path`
+and `last_look`, which has the network's ports as the node's last record has them.
 """
 
 import os
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from pytest_accelsmoke.backends.base import Backend
 from pytest_accelsmoke.checks.spec import check
+from pytest_accelsmoke.host.network.inspection import EarlierLook
 from pytest_accelsmoke.host.readings import Monitor, Needs
 from pytest_accelsmoke.results import Device, Inspection
 
@@ -30,10 +32,11 @@ def test_no_variable_changes_the_arithmetic(backend: Backend | None, environment
 
 
 @check("resources", scope="node")
-def test_host_has_room_for_a_job(backend: Backend | None) -> Inspection:
+def test_host_has_room_for_a_job(backend: Backend | None, last_look: EarlierLook) -> Inspection:
     from pytest_accelsmoke.host.resources import inspect_resources
 
-    return inspect_resources(backend.needs() if backend else Needs(), Path(os.environ.get("TMPDIR") or "/tmp"))
+    needs = backend.needs() if backend else Needs()
+    return inspect_resources(needs, Path(os.environ.get("TMPDIR") or "/tmp"), last_look)
 
 
 @check("path", scope="node", each="paths")

@@ -13,6 +13,7 @@ from pytest_accelsmoke.checks.suite import Job, checks_up_to
 from pytest_accelsmoke.engine import observation
 from pytest_accelsmoke.engine.events import Report
 from pytest_accelsmoke.engine.remeasure import judge_rates
+from pytest_accelsmoke.host.network.inspection import EarlierLook
 from pytest_accelsmoke.process.threads import in_parallel
 from pytest_accelsmoke.process.tree import ProcessTree
 from pytest_accelsmoke.process.worker import Worker, WorkerError, WorkerHung
@@ -30,12 +31,17 @@ def host_jobs(settings: Settings) -> list[Job]:
 
 
 def run_host_jobs(
-    tree: ProcessTree, settings: Settings, backend: Backend | None, baseline: Record | None, report: Report
+    tree: ProcessTree,
+    settings: Settings,
+    backend: Backend | None,
+    baseline: Record | None,
+    last_look: EarlierLook,
+    report: Report,
 ) -> None:
     offered = {"backend": backend, "kind": backend.kind if backend else settings.kind, "environment": dict(os.environ)}
 
     def run(job: Job, worker: Worker) -> Result:
-        given = {**offered, "path": Path(job.variant or "")}
+        given = {**offered, "path": Path(job.variant or ""), "last_look": last_look}
         arguments = [given[name] for name in inspect.signature(job.function).parameters]
         began, limit = time.monotonic(), settings.check_limit(False) * job.check.patience
         try:

@@ -11,7 +11,7 @@ from pytest_accelsmoke.analysis.blame import blame_node
 from pytest_accelsmoke.analysis.observations import Result
 from pytest_accelsmoke.analysis.policy import with_policy
 from pytest_accelsmoke.checks.suite import Job, check_named
-from pytest_accelsmoke.engine import judging, planning
+from pytest_accelsmoke.engine import judging, network, planning
 from pytest_accelsmoke.engine.cluster.member import Member, join_cluster
 from pytest_accelsmoke.engine.discovery import Discovery, discover, look_at_layers, without_repeats
 from pytest_accelsmoke.engine.events import Inbox
@@ -27,6 +27,7 @@ from pytest_accelsmoke.engine.schedule import Schedule
 from pytest_accelsmoke.engine.site import SiteChecks
 from pytest_accelsmoke.engine.startup import Startup
 from pytest_accelsmoke.errors import InputError
+from pytest_accelsmoke.host.network.inspection import EarlierLook
 from pytest_accelsmoke.process.signals import Signals
 from pytest_accelsmoke.process.threads import Task
 from pytest_accelsmoke.process.tree import ProcessTree
@@ -65,6 +66,7 @@ class Run:
         self._selected: list[Job] = []
         self._stopped_because: str | None = None
         self._baseline: Record | None = None
+        self._last_look = EarlierLook()
         self._host_checks: Task[None]
         self._health: Health | None = None
         self._pool: WorkerPool | None = None
@@ -88,6 +90,7 @@ class Run:
         settings = self.settings
         try:
             self._baseline = read_record(settings.baseline) if settings.baseline else None
+            self._last_look = network.last_look(settings, self._baseline)
         finally:
             # After the baseline, which may be the very file that this replaces.
             if not only_lists:
@@ -170,7 +173,9 @@ class Run:
         if startup.loader is not None:
             self._header.variables = startup.loader.variables
         self._cluster = join_cluster(settings, startup.loader, self._baseline, report) if settings.group else None
-        self._host_checks = Task(run_host_jobs, startup.tree, settings, startup.backend, self._baseline, report)
+        self._host_checks = Task(
+            run_host_jobs, startup.tree, settings, startup.backend, self._baseline, self._last_look, report
+        )
         if startup.backend is not None and startup.refusal is None:
             self._health = Health(startup.tree, startup.backend, settings)
         found = self._call(self._discover, startup.tree)
@@ -244,6 +249,13 @@ class Run:
         yield from self._waiting_for(Task(self._check_node, sick))
         if self._cluster is not None:
             yield from self._waiting_for(Task(self._cluster.check_with_the_others, self._pool, self._record()))
+        if self._pool is not None and (first := self._inbox.results.get(Job(check_named(network.CHECK)))):
+            yield from self._waiting_for(Task(self._look_at_ports_again, self._pool, first))
+
+    def _look_at_ports_again(self, pool: WorkerPool, first: Result) -> None:
+        seconds = time.monotonic() - self._startup.began
+        result = network.look_again(pool.loader.tree, pool.node.backend, self.settings, first, seconds)
+        self._inbox.report(Job(check_named(network.CHECK)), result)
 
     def _check_node(self, sick: set[str]) -> None:
         pool, health, report = self._pool, self._health, self._inbox.report

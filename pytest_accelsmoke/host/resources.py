@@ -6,8 +6,10 @@ import re
 import shlex
 from pathlib import Path
 
-from pytest_accelsmoke.host import infiniband, system
+from pytest_accelsmoke.host import system
 from pytest_accelsmoke.host.limits import cgroup_headrooms
+from pytest_accelsmoke.host.network.inspection import EarlierLook, inspect_ports
+from pytest_accelsmoke.host.network.ports import carries_nccl, read_ports
 from pytest_accelsmoke.host.readings import Needs
 from pytest_accelsmoke.host.survey import Survey
 from pytest_accelsmoke.results import Action, Blame, Finding, Inspection, Severity
@@ -17,15 +19,14 @@ _MIB, _GIB = 2**20, 2**30
 _CAP_IPC_LOCK = 1 << 14
 
 
-def inspect_resources(needs: Needs, temp_folder: Path) -> Inspection:
+def inspect_resources(needs: Needs, temp_folder: Path, last_look: EarlierLook | None = None) -> Inspection:
     survey = Survey()
-    ports = infiniband.read_ports()
+    ports = read_ports()
     _inspect_shared_memory(needs, survey)
-    _inspect_limits(needs, survey, uses_rdma=needs.infiniband and infiniband.carries_nccl(ports, os.environ))
+    _inspect_limits(needs, survey, uses_rdma=needs.infiniband and carries_nccl(ports, os.environ))
     _inspect_memory(needs, survey)
     _inspect_temp_folder(needs, temp_folder, survey)
-    survey.findings += infiniband.judge_ports(ports, os.environ, is_needed=needs.infiniband)
-    return survey
+    return survey.include(inspect_ports(ports, needs, os.environ, last_look or EarlierLook()))
 
 
 def inspect_path(path: Path) -> Inspection:

@@ -31,6 +31,13 @@ CUDNN_WITHOUT_VOLTA = """
 def fault(sound):
     raise RuntimeError("cuDNN version 91100 is not compatible with devices with SM < 7.5.")
 """
+ERRORS_ON_THE_WIRE = """
+@wrap(torch.cuda, "set_device")
+def fault(sound, index):
+    with open("{path}", "w") as file:
+        file.write("90")
+    return sound(index)
+"""
 NOTING_CORES = """
 @wrap(torch.Tensor, "pin_memory")
 def fault(sound, tensor):
@@ -163,3 +170,15 @@ def test_two_mig_instances_are_as_many_as_a_prolog_expects(tmp_path):
 
     assert run.verdict == "ready", run
     assert any(line.startswith("1 of 2 devices") for line in run.record["not_checked"])
+
+
+def test_ports_are_compared_with_the_start_of_the_run_and_with_the_last_record(tmp_path):
+    node = Node(tmp_path, "cuda", count=1)
+    counter = "/sys/class/infiniband/mlx5_0/ports/1/counters/symbol_error"
+    node.machine.add_infiniband("mlx5_0").add_infiniband("mlx5_1").write(counter, 7)
+    run = node.check("-k", "round-trip or resources", fault=ERRORS_ON_THE_WIRE.format(path=node.machine.path(counter)))
+    assert run.blamed() == {("ib-port-errors", None, "hardware")}, run
+
+    node.machine.add_infiniband("mlx5_1", "1: DOWN", "3: Disabled")
+    run = node.check("-k", "round-trip")
+    assert (run.verdict, run.blamed()) == ("not_ready", {("ib-port-down", None, "hardware")}), run

@@ -9,7 +9,6 @@ from tests.host.findings import brief, only
 from tests.host.looking import inspect_resources
 
 MIB, GIB = 2**20, 2**30
-DOWN = {"state": "1: DOWN", "physical": "2: Polling"}
 
 
 @pytest.fixture(autouse=True)
@@ -45,7 +44,7 @@ def test_host_without_proc_is_not_checked(machine, tmp_path):
 @pytest.mark.parametrize("kind", ["cpu", "other"])
 def test_every_shortage_is_only_a_note_on_cpu(machine, tmp_path, set_room, look, kind):
     machine.add_gpus(2).set_memory(100 * MIB).set_limits(open_files=64, locked_memory=65536)
-    machine.add_infiniband("mlx5_0").add_infiniband("mlx5_1", **DOWN, times_down=1)
+    machine.add_infiniband("mlx5_0").add_infiniband("mlx5_1", state="2: INIT")
     set_room(machine.path("/dev/shm"), free=64 * MIB)
     set_room(tmp_path, free=0)
     codes = ["shm-small", "open-files-low", "memlock-low", "memory-low", "temp-full", "ib-port-down"]
@@ -82,36 +81,6 @@ def test_cgroup_limit_counts_and_its_page_cache_is_free(machine, look, line, fol
 
 def test_missing_temporary_folder(machine, tmp_path):
     assert brief(inspect_resources("npu", tmp_path / "absent")) == ["temp-unusable warn environment"]
-
-
-@pytest.mark.parametrize(
-    ("odd_ports", "expected"),
-    [
-        ([{}], []),
-        ([{"state": "1: DOWN", "physical": "3: Disabled", "times_down": 3}], []),
-        ([DOWN] * 4, []),
-        ([DOWN], ["ib-port-down note hardware"]),
-        ([DOWN | {"times_down": 1}], ["ib-port-down warn hardware"]),
-        ([{"state": "2: INIT"}], ["ib-port-down warn system"]),
-        ([{"rate": 100}], ["ib-port-slow warn hardware"]),
-        ([{"rate": 100, "board": "MT_2"}], []),
-        ([{"rate": 200}] * 2, ["ib-port-slow note hardware"] * 2),
-    ],
-)
-def test_port_against_four_healthy_twins(machine, look, odd_ports, expected):
-    for number, port in enumerate([{}] * 4 + odd_ports):
-        machine.add_infiniband(f"mlx5_{number}", **port)
-    assert look("cuda") == expected
-
-
-@pytest.mark.parametrize(
-    ("adapters", "expected"),
-    [("=mlx5_0,mlx5_1:1", ["ib-port-down warn hardware"]), ("mlx5", []), ("^mlx5_0,mlx5_1", [])],
-)
-def test_port_that_nccl_is_told_to_use_is_not_unused(machine, monkeypatch, look, adapters, expected):
-    machine.add_infiniband("mlx5_0").add_infiniband("mlx5_1", **DOWN).add_infiniband("mlx5_2", **DOWN)
-    monkeypatch.setenv("NCCL_IB_HCA", adapters)
-    assert look("cuda") == expected
 
 
 @pytest.mark.parametrize(

@@ -186,13 +186,15 @@ class Machine:
         ascend_tools.answer(self, "npu-smi info", output, status)
         return self
 
-    def add_infiniband(self, adapter, state="4: ACTIVE", physical="5: LinkUp", rate=400, times_down=0, board="MT_1"):
+    def add_infiniband(
+        self, adapter, state="4: ACTIVE", physical="5: LinkUp", rate=400, times_down=0, board="MT_1", layer="InfiniBand"
+    ):
         self.write("/dev/infiniband/uverbs0").write(f"/sys/class/infiniband/{adapter}/board_id", board)
         files = {
             "state": state,
             "phys_state": physical,
             "rate": f"{rate} Gb/sec (4X NDR)",
-            "link_layer": "InfiniBand",
+            "link_layer": layer,
             "counters/link_downed": times_down,
         }
         for name, text in files.items():

@@ -1,0 +1,1 @@
+"""InfiniBand and RoCE ports: their states, and their error counters."""
