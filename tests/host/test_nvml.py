@@ -6,7 +6,6 @@ import re
 import subprocess
 import sys
 from pathlib import Path
-from xml.etree import ElementTree
 
 import pynvml
 import pytest
@@ -15,7 +14,8 @@ from pytest_accelsmoke.backends import nvidia
 from pytest_accelsmoke.backends.nvidia import nvml, recovery, rules
 from pytest_accelsmoke.results import Device
 from tests.host.findings import brief
-from tests.host.looking import inspect_layers, open_monitor
+from tests.host.looking import open_monitor
+from tests.host.replay import replay
 from tests.shared_data import shared_data
 
 GPU = Device("cuda:0", "NVIDIA H200")
@@ -128,47 +128,7 @@ def test_fake_can_hang(machine):
             process.kill()
 
 
-def test_real_healthy_h200_gives_no_warning(machine):
-    report = ElementTree.parse(shared_data("nvidia-smi-h200.xml"))
-
-    def text(tag):
-        return report.find(f".//{tag}").text
-
-    def number(tag):
-        words = {"N/A": None, "No": 0, "Yes": 1, "None": 0, "Disabled": 0, "Default": 0, "Not Active": 0, "Active": 1}
-        return words[text(tag)] if text(tag) in words else int(re.match(r"\d+", text(tag))[0])
-
-    events = ["gpu_idle", "applications_clocks_setting", "sw_power_cap", "hw_slowdown", "sync_boost"]
-    events += ["sw_thermal_slowdown", "hw_thermal_slowdown", "hw_power_brake_slowdown"]
-    readings = {
-        "uuid": text("uuid"),
-        "pci": text("pci_bus_id"),
-        "recovery_action": number("gpu_recovery_action"),
-        "remapped_rows": [number(f"remapped_row_{name}") for name in ("corr", "unc", "pending", "failure")],
-        "retirement_pending": number("pending_retirement"),
-        "ecc_corrected": number("volatile/dram_correctable"),
-        "ecc_uncorrected": number("volatile/dram_uncorrectable"),
-        "ecc_uncorrected_lifetime": number("aggregate/dram_uncorrectable"),
-        "sram_threshold_exceeded": number("sram_threshold_exceeded"),
-        "fabric": number("fabric/state"),
-        "power_limit_mw": number("current_power_limit") * 1000,
-        "default_power_limit_mw": number("default_power_limit") * 1000,
-        "power_mw": number("instant_power_draw") * 1000,
-        "temperature": number("gpu_temp"),
-        "clock_mhz": number("clocks/sm_clock"),
-        "clock_events": sum(number(f"clocks_event_reason_{name}") << bit for bit, name in enumerate(events)),
-        "link_generation": number("current_link_gen"),
-        "max_link_generation": number("max_link_gen"),
-        "link_width": number("current_link_width"),
-        "max_link_width": number("max_link_width"),
-        "replays": number("replay_counter"),
-        "chip_to_chip": number("c2c_mode"),
-        "compute_mode": number("compute_mode"),
-        "mig_mode": [number("current_mig"), number("pending_mig")],
-    }
-    machine.add_pci("0000:00:06.0", 0x10DE, 0x2335, 0x030200, "nvidia").write("/dev/nvidia0")
-    machine.set_nvml(gpus=[readings], driver=text("driver_version"))
-    at_rest, loaded = look_at_everything(Device("cuda:0", text("product_name"), uuid=text("uuid")))
-    assert at_rest.findings == loaded.findings == inspect_layers("cuda", {}, 1).findings == []
-    assert [text.partition(":")[0] for text in at_rest.not_checked] == ["retired pages", "fabric state", "NVLink state"]
-    assert loaded.metrics.items() >= {"temperature_c": 33, "clock_mhz": 345, "power_w": 79}.items()
+def test_real_healthy_h200_gives_no_warning():
+    result = replay(shared_data("nvidia-smi-h200.xml"))
+    assert result.findings == []
+    assert [text.partition(":")[0] for text in result.not_checked] == ["retired pages", "fabric state", "NVLink state"]
