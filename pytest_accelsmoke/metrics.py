@@ -19,6 +19,8 @@ class Metric(NamedTuple):
 _METRICS = {
     # Pairs of devices differ by design, so `fastest_gbps` stands for these. The burn judges its own cold start.
     r"to_\d+_gbps": Metric("rate", "GB/s"),
+    # The smaller sizes of an all-reduce across nodes, which node 0 judges.
+    r"bus_\d+kib_gbps": Metric("rate", "GB/s"),
     r"cold_tflops": Metric("rate", "TFLOP/s"),
     r"(.+_)?tflops": Metric("rate", "TFLOP/s", "device"),
     r"(.+_)?tops": Metric("rate", "TOP/s", "device"),

@@ -5,6 +5,8 @@ from pytest_accelsmoke.checks.spec import check
 from pytest_accelsmoke.checks.target import Rank
 
 POSITION = 80
+# The sizes of the timed all-reduce: on an accelerator, and on the host.
+_KIBIBYTES = ((128 << 10, 256), (4 << 10, 64), (64, 16))
 
 
 @check("cross-node-collectives", scope="nodes")
@@ -19,4 +21,8 @@ def test_ddp_trains_across_nodes(rank: Rank) -> None:
 
 @check("cross-node-rate", level="standard", scope="nodes")
 def test_all_reduce_rate_across_nodes(rank: Rank) -> None:
-    test_rates.test_all_reduce_rate(rank)
+    """Small messages show a path's latency and its lost packets, which the largest hides."""
+    device = rank.device
+    largest, *smaller = (device.size(large, small) for large, small in _KIBIBYTES)
+    rates = test_rates.all_reduce_rates(rank, [size << 10 for size in (largest, *smaller)])
+    device.seen.metrics |= zip(["bus_gbps", *(f"bus_{size}kib_gbps" for size in smaller)], rates, strict=True)

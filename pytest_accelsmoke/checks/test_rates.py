@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from pytest_accelsmoke.checks import compare, products
@@ -83,28 +85,38 @@ def _copy_rate(device: Target, peer: Target, source: Tensor) -> float:
 
 @check("all-reduce-rate", level="standard", scope="group", takes_whole_device=True)
 def test_all_reduce_rate(rank: Rank) -> None:
+    size = rank.device.size(large=128 * _MIB, small=_MIB // 4)
+    [rank.device.seen.metrics["bus_gbps"]] = all_reduce_rates(rank, [size])
+
+
+def all_reduce_rates(rank: Rank, sizes: Sequence[int]) -> list[float]:
+    """Return the bus bandwidth at each size in bytes. Values are compared last, so that no rank leaves early."""
     import torch
     import torch.distributed as dist
 
     device = rank.device
     if rank.world_size == 1:
         device.skip("needs two devices")
-    size = device.size(large=128 * _MIB, small=_MIB // 4)
     row = integers(42, _WORDS_PER_ROW, largest=100).float()
-    column = device.put(torch.zeros(size // 4 // _WORDS_PER_ROW, 1))
-    zeros = column + device.put(torch.zeros_like(row))
 
     def all_reduce(values: Tensor) -> Tensor:
         dist.all_reduce(values)
         return values
 
-    # Zeros can be summed in place again and again. A last sum of the same size carries real values.
-    seconds, _ = seconds_per_call(device, lambda: all_reduce(zeros), calls=device.size(large=3, small=1))
-    summed = all_reduce(column + device.put(row + rank.number % 7))
-    device.synchronize()
+    rates, sums = [], []
+    for size in sizes:
+        column = device.put(torch.zeros(size // 4 // _WORDS_PER_ROW, 1))
+        zeros = column + device.put(torch.zeros_like(row))
+        # Zeros can be summed in place again and again. A last sum of the same size carries real values.
+        calls = device.size(large=3 if size > 16 * _MIB else 20, small=1)
+        seconds, _ = seconds_per_call(device, partial(all_reduce, zeros), calls=calls)
+        sums.append(all_reduce(column + device.put(row + rank.number % 7)))
+        device.synchronize()
+        rates.append(size / seconds / 1e9 * 2 * (rank.world_size - 1) / rank.world_size)
     expected = device.put(rank.world_size * row + sum(number % 7 for number in range(rank.world_size)))
-    products.expect_identical(device, "the timed all-reduce", summed, expected.expand_as(summed), "exact")
-    device.seen.metrics["bus_gbps"] = size / seconds / 1e9 * 2 * (rank.world_size - 1) / rank.world_size
+    for summed in sums:
+        products.expect_identical(device, "the timed all-reduce", summed, expected.expand_as(summed), "exact")
+    return rates
 
 
 def _fitting(device: Target, large: int, small: int) -> int:

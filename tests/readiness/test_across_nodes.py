@@ -30,7 +30,8 @@ def test_healthy_nodes_train_together(tmp_path):
     runs = run_nodes(tmp_path, 2, "--accel-level=standard", "-k", "round-trip or cross-node")
     assert [(run.verdict, run.exit_code) for run in runs] == [("ready", 0)] * 2
     assert all(run.check("cross-node-ddp")["detail"] == "over 2 nodes" for run in runs)
-    assert runs[1].check("cross-node-rate")["metrics"]["bus_gbps"] > 0
+    rates = runs[1].check("cross-node-rate")["metrics"]
+    assert {name for name, rate in rates.items() if rate > 0} == {"bus_gbps", "bus_64kib_gbps", "bus_16kib_gbps"}
     assert ["accelsmoke group: READY  2/2 nodes" in run.output for run in runs] == [True, False]
 
 

@@ -20,6 +20,7 @@ def rule(
     count,
     works=lambda group: True,
     rate=lambda group: 100.0,
+    small_rate=lambda group: 2.0,
     baseline=None,
     change=lambda reports: None,
     can_split=True,
@@ -48,7 +49,9 @@ def rule(
                 "failure": None if works(set(group)) else "it hung",
                 "crashed": False,
                 "own_fix": None,
-                "bus_gbps": rate(set(group)),
+                "rates": {"bus_gbps": large, "bus_64kib_gbps": small_rate(set(group))}
+                if (large := rate(set(group)))
+                else {},
             }
             for group in trial["groups"]
             for rank in group
@@ -97,6 +100,28 @@ def test_slow_node_is_named(baseline):
     ruling, findings = rule(6, rate=lambda group: 20.0 if 4 in group else 100.0, baseline=baseline)
     assert (findings, ruling["exit_code"]) == ({4: [("node-slow", "system")]}, 0)
     assert ruling["summary"].startswith("DEGRADED  n4 (node rank 4) is slow")
+
+
+@pytest.mark.parametrize(("small", "expected"), [(0.2, {4: [("node-slow", "system")]}), (0.8, {})])
+def test_node_that_is_slow_only_with_small_messages_is_named_unless_it_is_just_further_away(small, expected):
+    ruling, findings = rule(6, small_rate=lambda group: small if 4 in group else 2.0)
+    assert findings == expected
+    assert not expected or "all-reduce of 64 KiB ran at 0.2 GB/s" in ruling["findings"]["4"][0]["message"]
+
+
+@pytest.mark.parametrize("baseline", [None, 100.0])
+@pytest.mark.parametrize("count", [4, 5, 8])
+def test_any_one_slow_link_that_holds_the_group_back_is_named(count, baseline):
+    for link in itertools.combinations(range(count), 2):
+        _, findings = rule(
+            count, rate=lambda group, link=link: 10.0 if group >= set(link) else 100.0, baseline=baseline
+        )
+        assert findings == {end: [("link-slow", "unknown")] for end in link}
+
+
+def test_large_group_that_is_slower_than_its_pairs_is_not_slow():
+    ruling, findings = rule(8, rate=lambda group: 100.0 if len(group) == 2 else 15.0)
+    assert (findings, ruling["summary"]) == ({}, "READY  8/8 nodes")
 
 
 def test_one_slow_reading_names_nobody():

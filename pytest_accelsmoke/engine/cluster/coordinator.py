@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from pytest_accelsmoke.analysis.rates import baseline_rate
-from pytest_accelsmoke.engine.cluster import pairs
+from pytest_accelsmoke.engine.cluster import pairs, speed
 from pytest_accelsmoke.engine.cluster.judgement import Judgement
 from pytest_accelsmoke.engine.cluster.messages import Answer, Report, Ruling, Trial
 from pytest_accelsmoke.engine.cluster.placement import Placement
@@ -14,9 +14,7 @@ from pytest_accelsmoke.settings import Settings
 
 RATE_CHECK = "cross-node-rate"
 _MOST_ROUNDS = 16
-# Pairs that cross more switches are slower by design, so the bar is low.
-_SLOW_SHARE = 0.5
-_SILENT = Answer(failure="it stopped answering", crashed=True, own_fix=None, bus_gbps=None)
+_SILENT = Answer(failure="it stopped answering", crashed=True, own_fix=None, rates={})
 
 
 class _TrialFailed(Exception):
@@ -37,7 +35,7 @@ class Coordinator:
         self._generations = itertools.count()
         self._judgement = Judgement(placement, reports)
         self._failed_check: str | None = None
-        self._whole_rate: float | None = None
+        self._whole_rates: speed.Rates = {}
         self._crashed: set[int] = set()
 
     def rule(self, checks: list[str], can_split: bool) -> Ruling:
@@ -52,7 +50,7 @@ class Coordinator:
         while members and (failure := self._try_whole(members, checks)):
             members = self._isolate(members, checks, failure, can_split)
         try:
-            if self._whole_rate is not None:
+            if self._whole_rates:
                 self._judge_speed(members, can_split)
         except _TrialFailed as error:
             self._failed_check = RATE_CHECK
@@ -68,7 +66,7 @@ class Coordinator:
                 self._failed_check = check
                 self._crashed = {rank for rank, answer in answers.items() if answer["crashed"]}
                 return failures[0]
-            self._whole_rate = answers[members[0]]["bus_gbps"]
+            self._whole_rates = answers[members[0]]["rates"]
         return None
 
     def _isolate(self, members: list[int], checks: list[str], failure: str, can_split: bool) -> list[int]:
@@ -96,38 +94,45 @@ class Coordinator:
     def _judge_speed(self, members: list[int], can_split: bool) -> None:
         if not members or not self._reports[members[0]]["judges_speed"]:
             return
-        expected = baseline_rate(self._baseline, RATE_CHECK, "bus_gbps", None) if self._baseline else None
-        whole = self._whole_rate or 0.0
-        if expected and whole < _SLOW_SHARE * expected:
-            whole = max(whole, self._rates([members])[0])
-        is_slow = bool(expected and whole < _SLOW_SHARE * expected)
+        whole, expected = self._whole_rates, self._baseline_rates()
+        if speed.slow_size(whole, expected):
+            whole = speed.best_of([whole, *self._rates([members])])
+        is_slow = bool(speed.slow_size(whole, expected))
         # Without a baseline, only the other pairs can tell what to expect.
         searches = can_split and len(members) > 2 and (is_slow or not expected)
-        rates: dict[pairs.Pair, float] = {}
+        rates: dict[pairs.Pair, speed.Rates] = {}
         for _ in range(_MOST_ROUNDS if searches else 0):
-            round_pairs = pairs.next_pairs(members, _fast_enough(rates), must_find=is_slow)
+            # A group far slower than its pairs may have one slow link, which only further pairs can meet.
+            lags = speed.lags_behind(whole, speed.best_of(rates.values()))
+            round_pairs = pairs.next_pairs(members, _fast_enough(rates), must_find=is_slow or lags)
             rates |= zip(round_pairs, self._rates([list(pair) for pair in round_pairs]), strict=True)
-            doubtful = [pair for pair in round_pairs if not _fast_enough(rates)[pair]]
+            is_fast = _fast_enough(rates)
+            doubtful = [pair for pair in round_pairs if not is_fast[pair]]
             for pair, again in zip(doubtful, self._rates([list(pair) for pair in doubtful]), strict=True):
-                rates[pair] = max(rates[pair], again)
-        found = pairs.conclude(members, _fast_enough(rates))
+                rates[pair] = speed.best_of([rates[pair], again])
+        is_fast = _fast_enough(rates)
+        found = pairs.conclude(members, is_fast)
         if is_slow and not found.involved:
             found = replace(found, undecided=members)
 
         def seen(rank: int) -> str:
-            if rates and not found.undecided:
-                own = min(rate for pair, rate in rates.items() if rank in pair)
-                return f"all-reduce ran at {own:.3g} GB/s, beside {max(rates.values()):.3g} for the best pair"
-            return f"all-reduce ran at {whole:.3g} GB/s, beside the baseline's {expected or 0:.3g}"
+            if own := next((rates[pair] for pair in rates if rank in pair and not is_fast[pair]), None):
+                return speed.describe(own, speed.best_of(rates.values()), "the best pair")
+            return speed.describe(whole, expected, "the baseline")
 
         self._judgement.announce(found, "warn", seen)
 
-    def _rates(self, groups: list[list[int]]) -> list[float]:
+    def _baseline_rates(self) -> speed.Rates:
+        baseline = self._baseline
+        rates = {name: baseline_rate(baseline, RATE_CHECK, name, None) for name in self._whole_rates if baseline}
+        return {name: rate for name, rate in rates.items() if rate}
+
+    def _rates(self, groups: list[list[int]]) -> list[speed.Rates]:
         answers = self._trial(RATE_CHECK, groups, next(self._generations))
         for answer in answers.values():
             if answer["failure"]:
                 raise _TrialFailed(answer["failure"])
-        return [answers[group[0]]["bus_gbps"] or 0.0 for group in groups]
+        return [answers[group[0]]["rates"] for group in groups]
 
     def _trial(self, check: str, groups: list[list[int]], generation: int, is_whole: bool = False) -> dict[int, Answer]:
         ranks = [rank for group in groups for rank in group]
@@ -138,6 +143,6 @@ class Coordinator:
         return {rank: answers.get(rank, _SILENT) for rank in ranks}
 
 
-def _fast_enough(rates: dict[pairs.Pair, float]) -> dict[pairs.Pair, bool]:
-    best = max(rates.values(), default=0.0)
-    return {pair: rate >= _SLOW_SHARE * best for pair, rate in rates.items()}
+def _fast_enough(rates: dict[pairs.Pair, speed.Rates]) -> dict[pairs.Pair, bool]:
+    best = speed.best_of(rates.values())
+    return {pair: not speed.slow_size(own, best) for pair, own in rates.items()}

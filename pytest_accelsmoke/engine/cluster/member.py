@@ -13,6 +13,7 @@ from pytest_accelsmoke.engine.cluster.coordinator import RATE_CHECK, Coordinator
 from pytest_accelsmoke.engine.cluster.messages import Answer, Report, Ruling, Trial
 from pytest_accelsmoke.engine.cluster.placement import Placement, find_placement
 from pytest_accelsmoke.engine.cluster.rendezvous import Store
+from pytest_accelsmoke.engine.cluster.speed import bus_rates
 from pytest_accelsmoke.engine.group import Group, Span
 from pytest_accelsmoke.engine.loader import Loader
 from pytest_accelsmoke.engine.pool import WorkerPool
@@ -157,7 +158,7 @@ class Member:
             own_fix = (
                 seen.fix if seen.blame == "environment" else failure.limit_near and f"Rule out {failure.limit_near}."
             )
-            return Answer(failure=one_line(seen.message, 400), crashed=crashed, own_fix=own_fix, bus_gbps=None)
+            return Answer(failure=one_line(seen.message, 400), crashed=crashed, own_fix=own_fix, rates={})
         result: Result = outcome.values[group.members[0].id]
         if trial["is_whole"]:
             span = f"over {len(ranks)} nodes" if self.placement.address else None
@@ -165,7 +166,7 @@ class Member:
             self._results[job.id] = replace(
                 result, seconds=outcome.seconds, detail=result.detail or span, is_rated=is_rated
             )
-        return Answer(failure=None, crashed=False, own_fix=None, bus_gbps=result.metrics.get("bus_gbps"))
+        return Answer(failure=None, crashed=False, own_fix=None, rates=bus_rates(result.metrics))
 
     def _group_for(self, pool: WorkerPool, ranks: list[int], trial: Trial) -> Group:
         if self._group is None or trial["generation"] != self._generation:

@@ -35,7 +35,8 @@ class Answer(TypedDict):
     crashed: bool
     # The fix, if its own error says that this node is misconfigured.
     own_fix: str | None
-    bus_gbps: float | None
+    # The bus bandwidth at each size, by the name of its metric. Empty for a check that times nothing.
+    rates: dict[str, float]
 
 
 class Ruling(TypedDict):

@@ -17,7 +17,7 @@ def parse(text):
         if match := re.match(r"(?:CA|Infiniband device) '([\w-]+)'(?: port (\d+))?", line):
             adapter = f"{_ADAPTERS}/{match[1]}"
             port = match[2] and f"{adapter}/ports/{match[2]}"
-        elif match := re.search(r"ibpanic.*stat of IB device '([\w-]+)' failed", line):
+        elif match := re.search(r"ibpanic.*stat of IB device '([\w-]+)' failed: (?!No such file)", line):
             # It gives no readings, and is taken for a twin of the adapter before it.
             files[f"{_ADAPTERS}/{match[1]}/board_id"] = files.get(f"{adapter}/board_id", "")
             files[f"{_ADAPTERS}/{match[1]}/ports/1/link_layer"] = files.get(f"{port}/link_layer", "")
