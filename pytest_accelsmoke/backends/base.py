@@ -49,7 +49,7 @@ class Traits:
     # Devices of one name owe the same bits only if they have as many. None where the device does not tell.
     multiprocessors: int | None = None
     kernels: Kernels = field(default_factory=Kernels)
-    # The ids of the checks in `test_sharding.py` that its library cannot run, each with the reason.
+    # What its library cannot run, each with the reason: "broadcast", "ddp", or the id of a check in `test_sharding.py`.
     lacks: Mapping[str, str] = field(default_factory=dict, hash=False)
 
 

@@ -40,15 +40,19 @@ def test_collectives_deliver_every_ranks_values(rank: Rank) -> None:
     gathered = device.fetch(torch.stack(parts))
 
     device.step("broadcast")
-    root = rank.world_size - 1
-    received = device.put(everyone[rank.number])
-    dist.broadcast(received, root)
-    received = device.fetch(received)
+    root, received = rank.world_size - 1, None
+    if reason := device.traits.lacks.get("broadcast"):
+        device.seen.not_checked.append(f"broadcast: {reason}")
+    else:
+        received = device.put(everyone[rank.number])
+        dist.broadcast(received, root)
+        received = device.fetch(received)
 
     senders = (gathered != everyone).any(1).nonzero().flatten().tolist()
     compare.expect_equal("all-gather", gathered, everyone, senders[0] if len(senders) == 1 else None, "exact")
     compare.expect_equal("all-reduce", summed, everyone.double().sum(0), proof="exact")
-    compare.expect_equal("broadcast", received, everyone[root], proof="exact")
+    if received is not None:
+        compare.expect_equal("broadcast", received, everyone[root], proof="exact")
 
 
 @check("ddp", scope="group")
@@ -57,6 +61,9 @@ def test_ddp_trains_like_a_single_process(rank: Rank) -> None:
     import torch.distributed as dist
 
     device = rank.device
+    if reason := device.traits.lacks.get("ddp"):
+        device.seen.not_checked.append(f"ddp: {reason}")
+        device.skip(reason)
     steps = 1 if device.backend.ddp_takes_one_step() else _DDP_STEPS
     batch_size = max(1, _SAMPLES_OVER_ALL_RANKS // rank.world_size)
     inputs, targets = perceptron.samples(steps * batch_size * rank.world_size)

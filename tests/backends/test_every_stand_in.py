@@ -35,7 +35,7 @@ def test_a_healthy_node_raises_no_alarm(tmp_path, kind, chip, half_precision):
     assert any("health" in line for line in run.record["not_checked"]) == (kind == "tpu")
     for device in (f"{kind}:0", f"{kind}:1"):
         passed = run.ids("passed", device)
-        assert passed >= QUICK | STANDARD, run
+        assert passed >= (QUICK | STANDARD) - ({"all-to-all"} if chip == "910A" else set()), run
         assert {dtype for dtype in ("bf16", "fp16") if f"matmul-{dtype}" in passed} == half_precision
         assert run.check("memory", device)["metrics"]["swept_fraction"] > 0.9
     assert ("model-parallel" in run.ids("passed", f"{kind}:0")) == (kind != "tpu")

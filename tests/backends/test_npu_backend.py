@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from pytest_accelsmoke.backends.ascend.backend import NpuBackend
+from pytest_accelsmoke.backends.ascend.hccl import lacking_collectives
 from pytest_accelsmoke.backends.ascend.packages import compiles_convolutions
 from pytest_accelsmoke.checks.memory_test import MemoryTest
 from pytest_accelsmoke.results import Device
@@ -108,3 +109,16 @@ def test_the_memory_test_inverts_without_the_control_processor():
     assert operators == ["aten.bitwise_xor_.Tensor"]
     assert torch.equal(test.blocks[0], ~before)
     assert progress[-1].startswith("inverting")
+
+
+@pytest.mark.parametrize(
+    ("chip", "count", "expected"),
+    [
+        ("Ascend310P3", 4, {"broadcast", "ddp", "send-recv"}),
+        ("Ascend310P3", 8, {"broadcast", "ddp", "send-recv", "all-to-all"}),
+        ("Ascend910B", 8, {"all-to-all"}),
+        ("Ascend910B3", 8, set()),
+    ],
+)
+def test_the_collectives_that_hccl_lacks(chip, count, expected):
+    assert set(lacking_collectives(chip, count)) == expected

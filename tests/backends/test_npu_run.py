@@ -1,6 +1,7 @@
 """What only an Ascend does."""
 
 from tests.backends.stand_ins import Node
+from tests.simulators.machine import npu_smi_table
 
 
 def test_an_operator_that_runs_on_the_cpu_does_not_pass(tmp_path):
@@ -24,6 +25,16 @@ def test_a_first_chip_that_will_not_start_is_explained_and_two_of_the_other_910a
     assert [device["verdict"] for device in run.record["devices"]] == ["not_ready", "ready", "ready", "ready"]
     assert ["ddp" in run.ids("passed", f"npu:{index}") for index in range(4)] == [False, True, True, False]
     assert not (tmp_path / "home" / "ascend").exists()
+
+
+def test_a_310p_is_ready_though_it_has_no_broadcast_and_must_join_a_group_first(tmp_path):
+    node = Node(tmp_path, "npu")
+    node.machine.add_npus(2, model=0xD500).set_npu_smi(npu_smi_table([{}, {}], "310P3"))
+    run = node.check("-k", "discovery or round-trip or collectives or ddp", SIMULATED_CHIP="310P")
+
+    assert (run.verdict, run.findings()) == ("ready", []), run
+    assert [run.check(name, "npu:1")["outcome"] for name in ("collectives", "ddp")] == ["passed", "skipped"]
+    assert any(line.startswith("broadcast") for line in run.record["not_checked"])
 
 
 def test_a_list_that_does_not_ascend_is_named(tmp_path):

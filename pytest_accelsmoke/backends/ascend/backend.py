@@ -179,6 +179,9 @@ def _traits(chip: str) -> Traits:
 
     npu = _npu()
     through_fp16 = hccl.is_first_generation(chip)
+    lacks = hccl.lacking_collectives(chip, npu.device_count())
+    if through_fp16 or torch.__version__ < "2.7":
+        lacks["fsdp"] = "FSDP2 needs torch_npu 2.7 and a chip from the A2 on"
 
     def rounding(settings: Any) -> str:
         # HF32 keeps at least the bits that TF32 does.
@@ -194,9 +197,7 @@ def _traits(chip: str) -> Traits:
         pins_memory=torch.__version__ >= "2.7",
         compiler=None,
         # `kernels` keeps its defaults: by CANN's own list, even products and sums repeat only in deterministic mode.
-        lacks={"fsdp": "FSDP2 needs torch_npu 2.7 and a chip from the A2 on"}
-        if through_fp16 or torch.__version__ < "2.7"
-        else {},
+        lacks=lacks,
     )
 
 

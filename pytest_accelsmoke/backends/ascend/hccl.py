@@ -14,6 +14,21 @@ def is_first_generation(chip: str) -> bool:
     return chip.startswith("Ascend310") or bool(_910A.fullmatch(chip))
 
 
+def lacking_collectives(chip: str, count: int) -> dict[str, str]:
+    """Return what a server with `count` such chips cannot be asked for, each with the reason."""
+    if _910A.fullmatch(chip):
+        return {"all-to-all": "on a 910A it fails unless the network ports are up, even within one server"}
+    if not chip.startswith("Ascend310"):
+        return {}
+    # A call to one of these may leave garbage and raise nothing.
+    lacks = {
+        "broadcast": "HCCL has none for a 310P",
+        "ddp": "it starts with a broadcast, which HCCL lacks for a 310P",
+        "send-recv": "HCCL has none for a 310P",
+    }
+    return lacks | ({"all-to-all": "HCCL has it for at most four 310Ps"} if count > 4 else {})
+
+
 def largest_group(devices: Sequence[Device], shared: Collection[str]) -> list[Device]:
     """Return the most devices that may form one group."""
     # These cannot run collectives beside another process.

@@ -1,8 +1,8 @@
 """A simulated Ascend. With the folder above on PYTHONPATH, `import torch` or `import torch_npu` gives `torch.npu`.
 
 SIMULATED_CHIP       `A2` (the default), or `910A` for the first generation: no bf16, fp32 products through fp16,
-                     and fp16 that saturates at 65504. Its groups have 1, 2, 4 or 8 chips. A `310P` computes alike; its
-                     broadcast does nothing, and it joins no group once it has allocated memory.
+                     and fp16 that saturates at 65504. Its groups have 1, 2, 4 or 8 chips, and no all-to-all. A `310P`
+                     computes alike; its broadcast does nothing, and it joins no group once it has taken memory.
 SIMULATED_DEVICES    How many chips. Default 2.
 SIMULATED_MEMORY_MB  The memory of each. Default 1024.
 SIMULATED_FALLBACK   An operator, such as `convolution`, that falls back to the CPU with the vendor's warning.

@@ -55,6 +55,9 @@ class _Ascend(Runtime):
     def fault(self, operator, index):
         if operator == "broadcast" and _NAME == "Ascend310P3":
             return Fault("skip", (operator,), index)
+        if operator.startswith("alltoall") and _NAME == "Ascend910B":
+            # As on a server whose network ports have no cables.
+            return Fault("error", (operator,), index)
         return super().fault(operator, index)
 
     def no_device_error(self):
