@@ -107,6 +107,8 @@ class Checkpoint:
     step: int | None = None
     # Whether an optimizer's state is among the entries of these files.
     has_optimizer: bool = False
+    # DeepSpeed saves a scheduler only if it made it. The Trainer then needs one of its own.
+    lacks_scheduler: bool = False
     # Files of weights beside those that were taken, by the entry of `not_checked` that names them.
     unread: dict[str, list[Path]] = field(default_factory=dict)
     # The models of a folder that has several, such as a diffusers pipeline. `weights` has theirs, under these names.

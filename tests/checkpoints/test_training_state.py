@@ -13,6 +13,7 @@ import torch.distributed.checkpoint as dcp
 from tests.checkpoints.making import (
     cut,
     edit_json,
+    model_file,
     overwrite_storage,
     resave,
     save_sharded,
@@ -133,6 +134,8 @@ def test_the_trainer_with_deepspeed(run, tmp_path):
     for name in ("optimizer.pt", "scheduler.pt"):
         (step / name).unlink()
     save_zero(step, 2)
+    run("verify", step).assert_fault("missing-file", "scheduler.pt")
+    resave(model_file(step), lambda content: content.update(lr_scheduler={"last_batch_iteration": 3}))
     run("verify", step).assert_healthy()
     cut(step / "model.safetensors")
     run("verify", step).assert_fault("cut-off-file", "model.safetensors")

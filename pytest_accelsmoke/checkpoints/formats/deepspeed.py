@@ -50,6 +50,7 @@ def read_deepspeed(folder: Path, checkpoint: Checkpoint) -> None:
         return
     first, shards = save.models[0], save.shards.get(0, [])
     checkpoint.buffers, checkpoint.step = first.buffers, first.step
+    checkpoint.lacks_scheduler = not first.has_scheduler
     if save.is_pipeline:
         _add_pipeline_weights(save, checkpoint)
     elif shards and shards[0].stage:

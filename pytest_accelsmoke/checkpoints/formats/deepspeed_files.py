@@ -32,6 +32,7 @@ class ModelFile:
     has_experts: bool
     # How many tensors its own optimizer had, without ZeRO.
     optimized_tensors: int
+    has_scheduler: bool
 
 
 @dataclass
@@ -70,6 +71,7 @@ def parse_model_file(file: TorchFile, checkpoint: Checkpoint) -> ModelFile:
         bf16=isinstance(bf16, dict) and bf16.get("enabled") is True,
         has_experts=any(root.get(key) for key in ("num_experts", "ds_autoep_layers", "autoep_layers")),
         optimized_tensors=sum(len(group["params"]) for group in own_groups),
+        has_scheduler=root.get("lr_scheduler") is not None,
     )
 
 

@@ -76,6 +76,8 @@ def _check_trainer(state: TrainingState, checkpoint: Checkpoint) -> None:
     if arguments.get("deepspeed") or any(tag.startswith("global_step") for tag in tags_in(state.folder)):
         if not checkpoint.format.startswith("DeepSpeed") or checkpoint.path == state.folder:
             state.require("latest", "from which DeepSpeed takes the folder of its state")
+        if checkpoint.lacks_scheduler:
+            state.require("scheduler.pt", "which the Trainer loads when DeepSpeed has no scheduler")
         if any(found.code == "no-latest" for found in checkpoint.findings) and state.has("latest"):
             detail = "the folder that `latest` names, with DeepSpeed's state"
             state.record.findings.append(finding("missing-file", detail, state.folder / "latest"))
