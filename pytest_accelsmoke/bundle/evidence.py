@@ -1,6 +1,5 @@
 """Collects what this machine can add to a record: the vendor's queries, the kernel log, and its own identity."""
 
-import contextlib
 import os
 import platform
 import re
@@ -9,11 +8,13 @@ import socket
 import subprocess
 import threading
 from dataclasses import dataclass, field
+from datetime import datetime, timedelta, timezone
 
 from pytest_accelsmoke.backends.base import Unusable
 from pytest_accelsmoke.backends.registry import backend_for, parse_kind
 from pytest_accelsmoke.errors import InputError
 from pytest_accelsmoke.host import system
+from pytest_accelsmoke.host.kernel_log import KernelLogError, read_entries
 from pytest_accelsmoke.text import decode
 
 COMMAND_SECONDS = 60
@@ -27,8 +28,6 @@ _RELEVANT = re.compile(
 )
 # These repeat what somebody typed.
 _PRIVATE = re.compile(r"command line|\baudit\b", re.IGNORECASE)
-# A line of /dev/kmsg: priority, sequence number, microseconds since boot, flags, and the text.
-_KERNEL_LINE = re.compile(r"^\d+,\d+,(\d+),[^;\n]*;(.*)$", re.MULTILINE)
 _DMI = {"maker": "sys_vendor", "model": "product_name", "serial": "product_serial", "bios": "bios_version"}
 
 
@@ -48,8 +47,8 @@ def collect_evidence(kind: str) -> Evidence:
     evidence = Evidence({name: value for name, value in machine.items() if value})
     try:
         evidence.kernel_lines = _kernel_lines()
-    except OSError as error:
-        evidence.gaps.append(f"the kernel log cannot be read: {error.strerror}")
+    except KernelLogError as error:
+        evidence.gaps.append(str(error))
     try:
         commands = backend_for(parse_kind(kind or "auto")).support_commands
     except (InputError, Unusable):
@@ -61,19 +60,11 @@ def collect_evidence(kind: str) -> Evidence:
 
 
 def _kernel_lines() -> list[str]:
-    chunks = []
-    descriptor = os.open(system.locate("/dev/kmsg"), os.O_RDONLY | os.O_NONBLOCK)
-    with os.fdopen(descriptor, "rb", buffering=0) as log:
-        # A read gives None at the end. It fails once if the ring has overtaken it, and then goes on.
-        while True:
-            with contextlib.suppress(BrokenPipeError):
-                if not (chunk := log.read(65536)):
-                    break
-                chunks.append(chunk)
+    entries, now = read_entries(), datetime.now(timezone.utc)
     return [
-        f"[{int(microseconds) / 1e6:12.6f}] {text}"
-        for microseconds, text in _KERNEL_LINE.findall(decode(b"".join(chunks)))
-        if _RELEVANT.search(text) and not _PRIVATE.search(text)
+        f"{now - timedelta(seconds=entry.age_seconds):%Y-%m-%dT%H:%M:%SZ} {entry.text}"
+        for entry in entries
+        if _RELEVANT.search(entry.text) and not _PRIVATE.search(entry.text)
     ][-MAX_KERNEL_LINES:]
 
 

@@ -3,6 +3,7 @@
 import re
 import sys
 import time
+from contextlib import closing
 from dataclasses import replace
 
 from pytest_accelsmoke.cli.check import parse_options
@@ -15,14 +16,14 @@ from pytest_accelsmoke.fleet.drain import PASSIVE_LEVEL, saw_no_fault
 from pytest_accelsmoke.options import OPTIONS
 from pytest_accelsmoke.record_file import record_json, timestamp_now
 from pytest_accelsmoke.reports.terminal import TerminalPainter, summary_lines
-from pytest_accelsmoke.results import Finding, Record
+from pytest_accelsmoke.results import Device, Finding, Record
 from pytest_accelsmoke.settings import Settings
 from pytest_accelsmoke.streams import protect_streams
 from pytest_accelsmoke.text import counted
 from pytest_accelsmoke.verdict import verdict_line
 
 _USEFUL_OPTIONS = ("", "expect", "ignore", "escalate", "strict", "path", "json", "prometheus", "host", "timeout")
-_SECONDS_FOR_PROCESSES = 5.0
+_SECONDS_FOR_PROCESSES = 20.0
 
 
 def main(arguments: list[str]) -> int:
@@ -49,11 +50,15 @@ def main(arguments: list[str]) -> int:
 def passive_record(settings: Settings) -> Record:
     """Run the passive check, and note which devices are in use. It writes no file."""
     began = time.monotonic()
-    record = passive_check(replace(settings, json=None, prometheus=None, baseline=None, checkpoints=()))
+    # A second reader of the driver, for the processes. It starts now, so that it is ready when the check ends.
+    with closing(Startup(settings.kind, loads_torch=False)) as startup:
+        tree, backend = startup.tree, None if startup.refusal else startup.backend
+        driver = tree and backend and Health(tree, backend, replace(settings, timeout=_SECONDS_FOR_PROCESSES))
+        record = passive_check(replace(settings, json=None, prometheus=None, baseline=None, checkpoints=()))
+        # A driver that has hung once would hang again.
+        if driver and not any(finding.code in ("hang", "out-of-time") for finding in record.findings):
+            record.findings += [_in_use(device) for device in record.devices if driver.count_holders(device)]
     record.level = PASSIVE_LEVEL
-    # A driver that has hung once would hang again.
-    if record.devices and not any(finding.code in ("hang", "out-of-time") for finding in record.findings):
-        record.findings += _devices_in_use(record, settings)
     record.seconds = round(time.monotonic() - began, 2)
 
     leading = record.findings
@@ -70,17 +75,9 @@ def passive_record(settings: Settings) -> Record:
     return record
 
 
-def _devices_in_use(record: Record, settings: Settings) -> list[Finding]:
-    startup = Startup(record.accel, loads_torch=False)
-    try:
-        if startup.tree is None or startup.backend is None:
-            return []
-        health = Health(startup.tree, startup.backend, replace(settings, timeout=_SECONDS_FOR_PROCESSES))
-        used = [device for device in record.devices if health.count_holders(device)]
-    finally:
-        startup.close()
+def _in_use(device: Device) -> Finding:
     message = "the device is in use: the driver lists a process on it"
-    return [Finding("device-shared", "note", "busy", message, "", "none", device.id) for device in used]
+    return Finding("device-shared", "note", "busy", message, "", "none", device.id)
 
 
 def _exit_code(record: Record, strict: bool) -> int:

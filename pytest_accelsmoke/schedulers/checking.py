@@ -35,9 +35,12 @@ class Checker:
             return
         self.options = without(self.options, "--accel-expect", "--accel-devices")
         self.options.append(f"--accel-expect={cuda_devices.count(',') + 1}")
-        if (option_value(self.options, "--accel") or "auto").lower() not in ("auto", "cuda", "npu"):
+        if (option_value(self.options, "--accel") or "auto").lower() not in ("auto", "cuda", "rocm", "npu"):
             self.options.append(f"--accel-devices={indexes or cuda_devices}")
             return
+        # Slurm sets AMD's masks too. ROCm would apply one after the other, and be left with the wrong devices or none.
+        for name in ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"):
+            self.environment.pop(name, None)
         self.environment["CUDA_VISIBLE_DEVICES"] = cuda_devices
         self.environment["ASCEND_RT_VISIBLE_DEVICES"] = indexes or cuda_devices
         # Slurm numbers GPUs by their bus address. CUDA, unless told, puts the fastest first.
