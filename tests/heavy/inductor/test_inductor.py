@@ -12,11 +12,12 @@ from pytest_accelsmoke.precision import Recorder
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "inductor"))
-    monkeypatch.setattr(config, "compile_threads", 1)
+    with config.patch(compile_threads=1):
+        yield
 
 
-def test_a_wrong_generated_kernel_is_traced_to_its_module(monkeypatch):
-    monkeypatch.setattr(config.cpp, "inject_relu_bug_TESTING_ONLY", "accuracy")
+@config.patch({"cpp.inject_relu_bug_TESTING_ONLY": "accuracy"})
+def test_a_wrong_generated_kernel_is_traced_to_its_module():
     model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Sequential(nn.Linear(8, 8), nn.ReLU()), nn.Linear(8, 2))
     with Recorder(compiled=True, seed=0) as recorder:
         torch.compile(model)(torch.randn(4, 8)).sum().backward()
