@@ -22,9 +22,9 @@ from pytest_accelsmoke.precision.compare.distance import Distance, Ruler
 from pytest_accelsmoke.precision.compare.narrowing import (
     Narrowing,
     likeliest,
+    narrowing_after,
     narrowing_of_input,
     narrowing_of_lone,
-    narrowing_of_pair,
 )
 from pytest_accelsmoke.precision.compare.verdicts import Row
 from pytest_accelsmoke.precision.compare.wording import (
@@ -187,7 +187,7 @@ class Judge:
             error = max(error if masked else 0.0, *(result.distance.error for result in results))
         self._drift = max(self._drift, error)
         self.coverage.add_pair(a, b, is_measured=bool(results))
-        narrowing = _narrowing_after(row, a, b, inputs.narrowing) if error or inputs.narrowing else None
+        narrowing = narrowing_after(row, a, b, inputs.narrowing) if error or inputs.narrowing else None
         for side, operation in enumerate((a, b)):
             self._remember(side, operation, _Lineage(error, tainted, masked=masked, narrowing=narrowing))
 
@@ -233,30 +233,10 @@ class Judge:
             self._rounding |= dtypes
         may_blame = inputs.agree and (inputs.identical or not inputs.tainted)
         at_fault = may_blame and apart.error > tolerance and self._is_at_fault(a, x, y, apart, tolerance, inputs)
+        result = _Result(at_fault, apart, x.dtype, tolerance)
         if inputs.identical or inputs.tainted or a.place.phase != "forward" or math.isinf(apart.error):
-            return _Result(at_fault, apart, x.dtype, tolerance)
-        factor = magnification(a, x)
-        if factor <= _WELL_CONDITIONED:
-            return _Result(at_fault, apart, x.dtype, tolerance)
-        # Summaries hide most of a rounding, so there its size is taken from the dtype.
-        unseen = (
-            0.0
-            if apart.from_values
-            else inputs.narrowing.spacing / 4
-            if inputs.narrowing
-            else inputs.error * summary_margin(x)
-        )
-        expected = factor * max(inputs.error, unseen)
-        if apart.error > tolerance + _WELL_CONDITIONED * expected:
-            return _Result(at_fault, apart, x.dtype, tolerance)
-        if inputs.narrowing is None:
-            return _Result(False, apart, x.dtype, tolerance)
-        is_periodic = family_of(a.place.op) in PERIODIC
-        error = max(apart.error, expected if is_periodic and not apart.from_values else 0.0)
-        is_fatal = at_fault or (error > _FATAL_ERROR and (is_periodic or inputs.agree))
-        return _Result(
-            is_fatal, apart, x.dtype, tolerance, shows_loss=is_fatal or (inputs.agree and error > _GROWTH * tolerance)
-        )
+            return result
+        return _with_magnification(result, a, x, inputs)
 
     def _is_at_fault(
         self, operation: Operation, x: Operand, y: Operand, apart: Distance, tolerance: float, inputs: _Inputs
@@ -325,16 +305,24 @@ def _merged(lineages: list[_Lineage]) -> _Lineage:
     )
 
 
-def _narrowing_after(row: Row, a: Operation, b: Operation, upstream: Narrowing | None) -> Narrowing | None:
-    """Return the narrowing that a pair's results carry. Going on in the narrow dtype is no new one."""
-    own = narrowing_of_pair(row, a, b)
-    if own is None:
-        is_narrow_in_both = (
-            upstream and a.outputs and b.outputs and a.outputs[0].dtype == b.outputs[0].dtype == upstream.dtype
-        )
-        return None if is_narrow_in_both else upstream
-    was_narrow = any(operand.dtype == own.dtype for operand in (a if own.dump == "A" else b).inputs)
-    return upstream if upstream and was_narrow and not own.merges_integers else likeliest([upstream, own])
+def _with_magnification(result: _Result, operation: Operation, output: Operand, inputs: _Inputs) -> _Result:
+    """Clear an operation that only magnifies the error of its inputs, and say whether it shows a narrowing."""
+    apart, tolerance = result.distance, result.tolerance
+    input_error = inputs.error
+    if not apart.from_values:
+        # Summaries hide most of a rounding, so its size is taken from the dtype where that is known.
+        unseen = inputs.narrowing.spacing / 4 if inputs.narrowing else input_error * summary_margin(output)
+        input_error = max(input_error, unseen)
+    factor = magnification(operation, output)
+    if factor <= _WELL_CONDITIONED or apart.error > tolerance + _WELL_CONDITIONED * factor * input_error:
+        return result
+    if inputs.narrowing is None:
+        return result._replace(at_fault=False)
+    is_periodic = family_of(operation.place.op) in PERIODIC
+    # A wrong phase leaves the summary of a wave as it was.
+    error = max(apart.error, factor * input_error if is_periodic and not apart.from_values else 0.0)
+    is_fatal = result.at_fault or (error > _FATAL_ERROR and (is_periodic or inputs.agree))
+    return result._replace(at_fault=is_fatal, shows_loss=is_fatal or (inputs.agree and error > _GROWTH * tolerance))
 
 
 def _overflows(operation: Operation) -> bool:

@@ -43,7 +43,7 @@ def narrowing_of_lone(row: Row, operation: Operation) -> Narrowing | None:
     return _narrowing(row, operation, row.only_in, dtype)
 
 
-def narrowing_of_pair(row: Row, a: Operation, b: Operation) -> Narrowing | None:
+def _narrowing_of_pair(row: Row, a: Operation, b: Operation) -> Narrowing | None:
     """Return the rounding of the side that computes in the coarser dtype, if one does."""
     sides = (a, "A"), (b, "B")
     (wide, _), (narrow, dump) = sorted(sides, key=lambda side: tolerance_of([_precision(side[0])]))
@@ -51,6 +51,18 @@ def narrowing_of_pair(row: Row, a: Operation, b: Operation) -> Narrowing | None:
     if dtype not in _BITS or tolerance_of([_precision(wide)]) in (0, tolerance_of([dtype])):
         return None
     return _narrowing(row, narrow, dump, dtype)
+
+
+def narrowing_after(row: Row, a: Operation, b: Operation, upstream: Narrowing | None) -> Narrowing | None:
+    """Return the narrowing that a pair's results carry. Going on in the narrow dtype is no new one."""
+    own = _narrowing_of_pair(row, a, b)
+    if own is None:
+        is_narrow_in_both = (
+            upstream and a.outputs and b.outputs and a.outputs[0].dtype == b.outputs[0].dtype == upstream.dtype
+        )
+        return None if is_narrow_in_both else upstream
+    was_narrow = any(operand.dtype == own.dtype for operand in (a if own.dump == "A" else b).inputs)
+    return upstream if upstream and was_narrow and not own.merges_integers else likeliest([upstream, own])
 
 
 def narrowing_of_input(row: Row, a: Operation, b: Operation) -> Narrowing | None:
