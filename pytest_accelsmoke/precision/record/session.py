@@ -245,8 +245,7 @@ class Session:
     def _begin_step(self) -> None:
         self._step = self.coverage.last_step = self.steps.number
         self._check_determinism()
-        if self._writer:
-            self.storages.forget_summaries()
+        self.storages.begin_step()
         if self.overflow:
             self.overflow.end_step()
 

@@ -18,6 +18,7 @@ from pytest_accelsmoke.precision.record.calls import RecordedCall
 # These pass elements on without looking at them, so they may handle memory that was never written.
 _MOVING_KINDS = ("copy", "indexing")
 _FIRST_SWEEP = 1024
+_MAX_ADDRESSES = 1 << 15
 _KEEPS_STORAGE_OBJECTS = torch.__version__ >= "2.2"
 # A storage that numpy shares cannot be resized. Older torch does not tell, so there any may be shared.
 KNOWS_SHARING = hasattr(torch.UntypedStorage, "resizable")
@@ -143,8 +144,10 @@ class Storages:
         self._blocks.clear()
         self.ordinary.clear()
 
-    def forget_summaries(self) -> None:
-        """Bound the harm of a write that went unseen, such as that of a Triton kernel."""
+    def begin_step(self) -> None:
+        """Forget the summaries, which bounds the harm of a write that went unseen, such as that of a Triton kernel."""
+        if len(self.ordinary) > _MAX_ADDRESSES:
+            self.ordinary.clear()  # Nothing takes out the address of a storage that has gone.
         for block in list(self._blocks.values()):
             block.measured.clear()
 
