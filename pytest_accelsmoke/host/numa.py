@@ -4,8 +4,10 @@ import contextlib
 import os
 import re
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 from pytest_accelsmoke.host import pci, system
+from pytest_accelsmoke.host.readings import DeviceFacts
 
 
 def has_several_sockets() -> bool:
@@ -18,6 +20,14 @@ def local_cores(address: str) -> tuple[int, ...]:
     if system.read_number(f"{folder}/numa_node") in (None, -1):
         return ()
     return tuple(sorted(_numbers(system.read(f"{folder}/local_cpulist")) & os.sched_getaffinity(0)))
+
+
+def with_socket(facts: DeviceFacts) -> DeviceFacts:
+    """Return the facts with the cores of the device's own socket, on a host that has several."""
+    if not has_several_sockets():
+        return facts
+    cores = local_cores(facts.pci) if facts.pci else ()
+    return replace(facts, local_cores=cores, may_be_far=not cores)
 
 
 @contextlib.contextmanager

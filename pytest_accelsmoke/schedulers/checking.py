@@ -43,6 +43,9 @@ class Checker:
             self.environment.pop(name, None)
         self.environment["CUDA_VISIBLE_DEVICES"] = cuda_devices
         self.environment["ASCEND_RT_VISIBLE_DEVICES"] = indexes or cuda_devices
+        # Without a mask of its own, HIP would count CUDA's within what ROCr's leaves, and find other GPUs or none.
+        self.environment["ROCR_VISIBLE_DEVICES"] = indexes or cuda_devices
+        self.environment["HIP_VISIBLE_DEVICES"] = ",".join(map(str, range(cuda_devices.count(",") + 1)))
         # Slurm numbers GPUs by their bus address. CUDA, unless told, puts the fastest first.
         self.environment["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
 

@@ -3,8 +3,11 @@ import subprocess
 
 import pytest
 
-from tests.deploy.site import failure
+from pytest_accelsmoke.backends.amd import topology
+from tests.deploy.site import GPU_VARIABLES, failure
 from tests.fleet.records import finding, record
+from tests.simulators import amdgpu
+from tests.simulators.machine import Machine
 
 READY = record("n1")
 BUSY = record("n1", "inconclusive", findings=[finding("busy", "busy")])
@@ -53,6 +56,17 @@ def test_the_prolog_checks_only_the_jobs_devices(site):
     assert site.call["env"]["CUDA_VISIBLE_DEVICES"] == site.call["env"]["ASCEND_RT_VISIBLE_DEVICES"] == "2,5"
     assert "ROCR_VISIBLE_DEVICES" not in site.call["env"]
     assert site.call["options"][:2] == ["--accel-level=quick", "--accel-expect=2"]
+
+
+@pytest.mark.parametrize("kind", ["auto", "ROCm"])
+def test_the_prolog_masks_amd_gpus_once(site, tmp_path, monkeypatch, kind):
+    site.configure(f"ACCELSMOKE_OPTIONS=--accel={kind}", "export HIP_VISIBLE_DEVICES=7")
+    site.run("slurm/prolog", READY, **dict.fromkeys([*GPU_VARIABLES, "ROCR_VISIBLE_DEVICES"], "2,5"))
+    gpus = amdgpu.add_gpus(Machine(tmp_path / "machine"), 8)
+    monkeypatch.setenv("ACCELSMOKE_HOST_ROOT", str(tmp_path / "machine"))
+    visible, _ = topology.apply_masks(topology.read_topology().usable, site.call["env"])
+    assert [agent.pci for agent in visible] == [gpus[2].address, gpus[5].address]
+    assert not [option for option in site.call["options"] if option.startswith("--accel-devices")]
 
 
 def test_a_kind_with_no_mask_is_given_the_jobs_devices_as_an_option(site):

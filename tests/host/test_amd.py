@@ -303,3 +303,12 @@ def test_rocm_is_a_kind(machine, site):
     assert "--accel=cuda" in only(inspect_packages("rocm")).fix
     assert brief(inspect_layers("rocm", {}, None)) == ["no-accelerator fail environment"]
     assert judge_bus(RocmBackend(), 8, None) is None
+
+
+def test_copies_are_timed_from_the_gpus_own_socket(machine, gpus, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: {0, 1})
+    machine.write("/sys/devices/system/node/has_cpu", "0-1")
+    gpus[0].write(numa_node=0, local_cpulist="0-3")
+    gpus[1].write(numa_node=1, local_cpulist="4-7")
+    facts = [open_monitor("cuda").facts(device(index)) for index in range(2)]
+    assert [(one.local_cores, one.may_be_far) for one in facts] == [((0, 1), False), ((), True)]

@@ -1,20 +1,12 @@
-"""Captures from AMD and Ascend nodes, replayed through the product's readers and rules.
-
-To add one, save it in tests/captures/amd or tests/captures/npu-smi, under a first line that lists the right findings:
-`# expect: ecc-uncorrected warn hardware, ...`, or `# expect:` alone for a healthy node.
-"""
-
-from pathlib import Path
+"""Public captures from AMD and Ascend nodes, replayed through the product's readers and rules."""
 
 import pytest
 
 from pytest_accelsmoke.text import decode
-from tests.host import replay_amd, replay_ascend
 from tests.host.findings import brief
+from tests.host.replay import amd, ascend
 from tests.shared_data import shared_data
 
-REPLAYS = {"amd": replay_amd.replay, "npu-smi": replay_ascend.replay}
-SAVED = [path for vendor in REPLAYS for path in sorted((Path(__file__).parents[1] / "captures" / vendor).iterdir())]
 # How many devices each has, and the findings.
 PUBLIC = {
     "amd/amd-smi-ecc-blocks.txt": (1, []),
@@ -48,27 +40,23 @@ PUBLIC = {
 
 
 @pytest.fixture
-def replay(machine, site):
-    site.add_torch(hip="6.4")
-
+def replay(machine):
     def run(name, *edit):
         text = decode(shared_data(name).read_bytes())
         assert not edit or edit[0] in text
-        options = {"model": "310B4"} if "310b4" in name else {}
-        return REPLAYS[name.partition("/")[0]](machine, text.replace(*edit, 1) if edit else text, **options)
+        text = text.replace(*edit, 1) if edit else text
+        return amd.replay(machine, text) if name.startswith("amd/") else ascend.replay(machine, text, name)
 
     return run
 
 
-@pytest.mark.parametrize("path", SAVED, ids=lambda path: path.name)
-def test_saved_capture(machine, site, path):
-    site.add_torch(hip="6.4")
-    heading, _, text = decode(path.read_bytes()).partition("\n")
-    assert heading.startswith("# expect:")
-    found, devices = REPLAYS[path.parent.name](machine, text)
-    expected = filter(None, map(str.strip, heading.removeprefix("# expect:").split(",")))
-    assert devices
-    assert sorted(brief(found)) == sorted(expected)
+@pytest.mark.parametrize("folder", ["amd", "npu-smi"])
+def test_every_capture_is_listed_and_its_vendor_recognised(folder):
+    for path in shared_data(folder).iterdir():
+        if path.name != "SOURCES.txt":
+            text = decode(path.read_bytes())
+            assert f"{folder}/{path.name}" in PUBLIC
+            assert (bool(amd.recognises(text)), bool(ascend.recognises(text))) == (folder == "amd", folder != "amd")
 
 
 @pytest.mark.parametrize("name", PUBLIC)

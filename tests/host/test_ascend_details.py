@@ -183,3 +183,9 @@ def test_a_host_that_splits_its_chips_has_lost_none(node):
 def test_a_container_cannot_count_the_chips_of_two_chip_cards(machine):
     machine.add_npus(2, model=0xD500).make_container()
     assert judge_bus(NpuBackend(), 4, 2) is None
+
+
+def test_a_chip_on_an_unknown_socket_may_be_far(node):
+    assert not open_monitor("npu").facts(FIRST).may_be_far
+    node.write("/sys/devices/system/node/has_cpu", "0-7")
+    assert open_monitor("npu").facts(FIRST).may_be_far

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from pytest_accelsmoke.backends.amd import amd_smi, bus, kernel_log, rules, sysfs, topology
-from pytest_accelsmoke.host import pci, system
+from pytest_accelsmoke.host import numa, pci, system
 from pytest_accelsmoke.host.kernel_log import KernelLogError
 from pytest_accelsmoke.host.readings import DeviceFacts, Monitor, Sample, load_metrics
 from pytest_accelsmoke.host.survey import Survey
@@ -50,7 +50,7 @@ class AmdMonitor(Monitor):
         parts = [agent for agent in self._agents if agent.pci == gpu.address]
         own = [agent for agent in self._visible[device.index :][:1] if agent in parts] or parts
         is_whole = len(parts) == 1 and not bus.is_partitioned(gpu)
-        return DeviceFacts(
+        facts = DeviceFacts(
             physical_index=list(self._gpus).index(gpu.address) if is_whole else None,
             pci=gpu.address,
             # The partitions of a GPU may share its id.
@@ -59,6 +59,7 @@ class AmdMonitor(Monitor):
             firmware=sysfs.text_of(gpu, "vbios_version"),
             holders=topology.holders_of(own),
         )
+        return numa.with_socket(facts)
 
     def health(self, device: Device) -> Survey:
         gpu = self._find(device)

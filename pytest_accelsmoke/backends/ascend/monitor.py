@@ -11,6 +11,7 @@ from typing import TypeVar
 from pytest_accelsmoke.backends.ascend import details, layers, rules
 from pytest_accelsmoke.backends.ascend.npu_smi import Chip, read_chips
 from pytest_accelsmoke.backends.ascend.tools import ToolError, run_tool
+from pytest_accelsmoke.host import numa
 from pytest_accelsmoke.host.pci import normal_address
 from pytest_accelsmoke.host.readings import DeviceFacts, Monitor, Sample, load_metrics
 from pytest_accelsmoke.host.survey import Survey
@@ -57,12 +58,12 @@ class AscendMonitor(Monitor):
             chip = self._chip(device)
         except ToolError:
             return DeviceFacts(is_slice=is_virtual)
-        self._ask_ahead("board", "ecc", "hccs")
+        self._ask_ahead("board")
         facts = DeviceFacts(self._physical_index(chip), chip.pci, holders=chip.holders)
         facts.is_slice = is_virtual or chip.is_slice
         with contextlib.suppress(ToolError):
             facts.serial, facts.firmware = details.parse_board(self._query(chip, "board").result())
-        return facts
+        return numa.with_socket(facts)
 
     def health(self, device: Device) -> Survey:
         self._checks_are_running = True

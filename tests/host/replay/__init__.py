@@ -2,6 +2,7 @@
 
 It takes `nvidia-smi -q` as text or XML, `nvidia-smi nvlink -s`, `ibstat`, `ibstatus`, the files of
 /sys/class/infiniband as "path: value" lines, and a kernel log in any of dmesg's forms. One file may hold several.
+amd.py and ascend.py say what they take from those vendors.
 To make a test of a bug report, put it in reports/ under a name that starts with the right verdict, such as
 `not_ready-power-brake.txt`. To see what is found in a file:
 
@@ -23,7 +24,7 @@ from pytest_accelsmoke.host.network.inspection import EarlierLook, inspect_ports
 from pytest_accelsmoke.host.network.ports import read_ports
 from pytest_accelsmoke.host.survey import Survey
 from pytest_accelsmoke.text import decode
-from tests.host.replay import kernel_log, nvidia_smi, ports
+from tests.host.replay import amd, ascend, kernel_log, nvidia_smi, ports
 from tests.simulators.machine import NVML_FOLDER, Machine
 
 _SAMPLES = 3
@@ -51,7 +52,7 @@ def build(machine, text):
     reports = nvidia_smi.parse(text)
     log, files = kernel_log.parse(text), ports.parse(text)
     if not (reports or log or files):
-        raise ValueError("this is neither nvidia-smi's output, nor a list of ports, nor a kernel log")
+        raise ValueError("this is neither the output of a vendor's tool, nor a list of ports, nor a kernel log")
     reports = reports or [{"gpus": [{"pci": address} for address in kernel_log.gpu_addresses(log)] or [{}]}]
     nvidia_smi.install(machine, reports[0])
     for line in log:
@@ -68,12 +69,17 @@ def replay(path):
     spec.loader.exec_module(fake_nvml)
     with tempfile.TemporaryDirectory() as folder:
         machine = Machine(folder)
-        _, loaded = build(machine, decode(Path(path).read_bytes()))
+        text = decode(Path(path).read_bytes())
         with (
             mock.patch.dict(os.environ, machine.variables(), clear=True),
             mock.patch.dict(sys.modules, pynvml=fake_nvml),
         ):
-            found = _look(machine, loaded)
+            if amd.recognises(text):
+                found, _ = amd.replay(machine, text)
+            elif ascend.recognises(text) and not nvidia_smi.parse(text):
+                found, _ = ascend.replay(machine, text, Path(path).name)
+            else:
+                found = _look(machine, build(machine, text)[1])
     return Replay(found.findings, found.not_checked)
 
 

@@ -9,12 +9,19 @@ import re
 from pytest_accelsmoke.host.survey import Survey
 from tests.host.looking import inspect_layers, open_monitor
 from tests.simulators import amdgpu
+from tests.simulators.machine import TORCH_FOLDER
 
 ADDRESS = r"[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.0"
 
 
+def recognises(text):
+    marks = rf'LINK METRIC TABLE|^GPU: \d|"card0"|"gpu": \d|amdgpu {ADDRESS}'
+    return "NVRM" not in text and re.search(marks, text, re.MULTILINE)
+
+
 def replay(machine, text):
     """Return what was found on the node, and for each device its facts and what was found on it."""
+    machine.write(f"{TORCH_FOLDER}/version.py", "__version__ = '2.9.0+rocm6.4'\nhip = '6.4'")
     start_load = _load(machine, text.strip())
     monitor = open_monitor("rocm")
     devices = monitor.devices()
@@ -25,7 +32,8 @@ def replay(machine, text):
     for device, survey, sample in zip(devices, surveys, samples, strict=True):
         survey.include(monitor.health_under_load(device, [sample] * 2))
     whole = Survey().include(inspect_layers("rocm", {}, None))
-    whole.findings += [finding for survey in surveys for finding in survey.findings]
+    for survey in surveys:
+        whole.include(survey)
     return whole, list(zip(facts, surveys, strict=True))
 
 
@@ -121,4 +129,4 @@ def _load_log(machine, text, addresses):
     for address in addresses:
         amdgpu.add_gpu(machine, address)
     for line in text.splitlines():
-        machine.log(line)
+        machine.log(line, age=60)

@@ -19,22 +19,30 @@ QUERIES = {
     "link status": "hccn_tool -i {card} -link -g",
     "link up count": "hccn_tool -i {card} -link_stat -g",
     "hccs health status": "npu-smi info -t hccs -i {card} -c {chip}",
-    "Health Status": "npu-smi info -t health -i {card} -c {chip}",
+    "Error Code": "npu-smi info -t health -i {card} -c {chip}",
     "Bit Error Count": "npu-smi info -t ecc -i {card}",
-    "Firmware Version": "npu-smi info -t board -i {card}",
+    "Board ID": "npu-smi info -t board -i {card}",
 }
 
 
-def replay(machine, text, model="910B3"):
-    """Return what was found on the node, and for each device its facts and what was found on it."""
-    _load(machine, text, model)
+def recognises(text):
+    return parse_chips(text) or any(re.search(rf"{mark}\s*:", text) for mark in QUERIES)
+
+
+def replay(machine, text, name=""):
+    """Return what was found on the node, and for each device its facts and what was found on it.
+
+    Without a table, only the file's name can tell that the chip is a 310B.
+    """
+    _load(machine, text, "310B4" if "310b" in name.lower() else "910B3")
     monitor = open_monitor("npu")
     devices = monitor.devices()
     facts = [monitor.facts(device) for device in devices]
     surveys = [monitor.health(device).include(monitor.network_health(device)) for device in devices]
+    whole = Survey()
     for device, survey in zip(devices, surveys, strict=True):
-        survey.include(monitor.health_under_load(device, []))
-    return Survey([one for survey in surveys for one in survey.findings]), list(zip(facts, surveys, strict=True))
+        whole.include(survey.include(monitor.health_under_load(device, [])))
+    return whole, list(zip(facts, surveys, strict=True))
 
 
 def _load(machine, text, model):
