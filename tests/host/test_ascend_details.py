@@ -61,6 +61,7 @@ def test_a_healthy_chip(node):
         ("910B3", "Warning", "8c084e00", "fail hardware", "reset"),
         ("910B3", "Warning", "8C084E00 A2301001", "fail hardware", "inspect"),
         ("910B3", "Alarm", "A4025021 12345678", "fail hardware", "inspect"),
+        ("910B3", "Alarm", "A4025021 0C1F", "fail hardware", "inspect"),
         ("910B3", "Warning", "12345678", "warn hardware", "inspect"),
         ("910B3", "Alarm", "80E3A203", "fail hardware", "reset"),
         ("310B4", "Alarm", "80E3A203", "warn unknown", "inspect"),

@@ -28,7 +28,7 @@ class Hccs:
 
 
 def parse_codes(text: str) -> list[str]:
-    return re.findall(r"\b[0-9A-F]{7,8}\b", _required(text, "error code").upper())
+    return re.findall(r"\b[0-9A-F]{4,8}\b", _required(text, "error code").upper())
 
 
 def parse_board(text: str) -> tuple[str | None, str | None]:
