@@ -31,6 +31,8 @@ _TYPE_NAMES = {str: "text", int: "a whole number", bool: "true or false", list: 
 
 _T = TypeVar("_T")
 _Object = dict[str, Any]
+# Names a host's latest records, for a caller that keeps them elsewhere than --accel-json says.
+LAST_RECORD_VARIABLE = "ACCELSMOKE_LAST_RECORD"
 
 
 def record_json(record: Record) -> str:

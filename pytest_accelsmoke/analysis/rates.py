@@ -61,7 +61,10 @@ class Shortfall:
 
     @property
     def is_certain(self) -> bool:
-        """A GPU knows its own link, but not the narrower one that may lie between its switch and the processor."""
+        """A GPU knows its own link, but not the narrower one that may lie between its switch and the processor.
+
+        Nor is a copy that may have crossed sockets a sign of a fault.
+        """
         return self.source != _OWN_LINK and not self.may_cross_sockets
 
     def finding(self, check: str) -> Finding:

@@ -7,12 +7,14 @@ from contextlib import closing
 from dataclasses import replace
 
 from pytest_accelsmoke.cli.check import parse_options
+from pytest_accelsmoke.engine import network
 from pytest_accelsmoke.engine.health import Health
 from pytest_accelsmoke.engine.passive import passive_check
 from pytest_accelsmoke.engine.publishing import publish, publish_start
 from pytest_accelsmoke.engine.startup import Startup
 from pytest_accelsmoke.errors import InputError
 from pytest_accelsmoke.fleet.drain import PASSIVE_LEVEL, saw_no_fault
+from pytest_accelsmoke.host.network.inspection import EarlierLook
 from pytest_accelsmoke.options import OPTIONS
 from pytest_accelsmoke.record_file import record_json, timestamp_now
 from pytest_accelsmoke.reports.terminal import TerminalPainter, summary_lines
@@ -34,8 +36,9 @@ def main(arguments: list[str]) -> int:
     settings, strays = parse_options([word for word in arguments if word != "--json"], "accelsmoke health")
     if strays:
         raise InputError(f"unrecognized arguments: {' '.join(strays)} (see `accelsmoke health --help`)")
+    last_look = network.last_look(settings, None)
     publish_start(Record(settings.host, settings.kind, PASSIVE_LEVEL, timestamp_now()), settings)
-    record = passive_record(settings)
+    record = passive_record(settings, last_look)
     conclusion = publish(record, _exit_code(record, settings.strict), settings)
     for error in conclusion.errors:
         print(f"accelsmoke: error: {error}", file=sys.stderr)
@@ -47,17 +50,17 @@ def main(arguments: list[str]) -> int:
     return conclusion.exit_code
 
 
-def passive_record(settings: Settings) -> Record:
+def passive_record(settings: Settings, last_look: EarlierLook | None = None) -> Record:
     """Run the passive check, and note which devices are in use. It writes no file."""
     began = time.monotonic()
     # A second reader of the driver, for the processes. It starts now, so that it is ready when the check ends.
     with closing(Startup(settings.kind, loads_torch=False)) as startup:
         tree, backend = startup.tree, None if startup.refusal else startup.backend
         driver = tree and backend and Health(tree, backend, replace(settings, timeout=_SECONDS_FOR_PROCESSES))
-        record = passive_check(replace(settings, json=None, prometheus=None, baseline=None, checkpoints=()))
+        record = passive_check(replace(settings, json=None, prometheus=None, baseline=None, checkpoints=()), last_look)
         # A driver that has hung once would hang again.
         if driver and not any(finding.code in ("hang", "out-of-time") for finding in record.findings):
-            record.findings += [_in_use(device) for device in record.devices if driver.count_holders(device)]
+            record.findings += [_in_use(device) for device in record.devices if driver.is_in_use(device)]
     record.level = PASSIVE_LEVEL
     record.seconds = round(time.monotonic() - began, 2)
 
@@ -76,7 +79,7 @@ def passive_record(settings: Settings) -> Record:
 
 
 def _in_use(device: Device) -> Finding:
-    message = "the device is in use: the driver lists a process on it"
+    message = "the device is in use: the driver shows a process on it"
     return Finding("device-shared", "note", "busy", message, "", "none", device.id)
 
 

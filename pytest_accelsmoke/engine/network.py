@@ -15,14 +15,12 @@ from pytest_accelsmoke.host.network.ports import read_ports
 from pytest_accelsmoke.host.survey import Survey
 from pytest_accelsmoke.process.tree import ProcessTree
 from pytest_accelsmoke.process.worker import WorkerError
-from pytest_accelsmoke.record_file import read_record, start_time
+from pytest_accelsmoke.record_file import LAST_RECORD_VARIABLE, read_record, start_time
 from pytest_accelsmoke.results import Inspection, Record
 from pytest_accelsmoke.settings import Settings
 from pytest_accelsmoke.text import one_line
 
 CHECK = "resources"
-# For a caller, such as a scheduler's hook, that keeps the records elsewhere than --accel-json says.
-LAST_RECORD_VARIABLE = "ACCELSMOKE_LAST_RECORD"
 
 
 def last_look(settings: Settings, baseline: Record | None) -> EarlierLook:
@@ -55,7 +53,7 @@ def look_again(tree: ProcessTree, backend: Backend, settings: Settings, first: R
 
 def _records(settings: Settings, baseline: Record | None) -> Iterator[Record]:
     yield from filter(None, [baseline])
-    for name in filter(None, [settings.json, os.environ.get(LAST_RECORD_VARIABLE)]):
+    for name in filter(None, [settings.json, *os.environ.get(LAST_RECORD_VARIABLE, "").split(os.pathsep)]):
         with contextlib.suppress(InputError, OSError):
             if Path(name).is_file():
                 yield read_record(Path(name))

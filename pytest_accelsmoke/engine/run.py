@@ -54,7 +54,14 @@ class Run:
     `results`, `finish` and `close`.
     """
 
-    def __init__(self, settings: Settings, startup: Startup | None = None, signals: Signals | None = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        startup: Startup | None = None,
+        signals: Signals | None = None,
+        last_look: EarlierLook | None = None,
+    ) -> None:
+        """`last_look` is for a caller that replaces the node's last record by itself."""
         self.settings = settings
         self.plan: list[Job] = []
         self.site: SiteChecks | None = None
@@ -66,7 +73,7 @@ class Run:
         self._selected: list[Job] = []
         self._stopped_because: str | None = None
         self._baseline: Record | None = None
-        self._last_look = EarlierLook()
+        self._last_look = last_look or EarlierLook()
         self._host_checks: Task[None]
         self._health: Health | None = None
         self._pool: WorkerPool | None = None
@@ -90,7 +97,8 @@ class Run:
         settings = self.settings
         try:
             self._baseline = read_record(settings.baseline) if settings.baseline else None
-            self._last_look = network.last_look(settings, self._baseline)
+            if not self._last_look.has_ports:
+                self._last_look = network.last_look(settings, self._baseline)
         finally:
             # After the baseline, which may be the very file that this replaces.
             if not only_lists:

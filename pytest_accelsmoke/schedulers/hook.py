@@ -19,7 +19,7 @@ from pytest_accelsmoke.errors import InputError
 from pytest_accelsmoke.files import write_atomically
 from pytest_accelsmoke.fleet.check_options import option_value, without
 from pytest_accelsmoke.fleet.placeholder import placeholder_record
-from pytest_accelsmoke.record_file import record_json
+from pytest_accelsmoke.record_file import LAST_RECORD_VARIABLE, record_json
 from pytest_accelsmoke.reports.prometheus import prometheus_text
 from pytest_accelsmoke.results import Record
 from pytest_accelsmoke.schedulers.base import SCHEDULER_SECONDS, Scheduler, SchedulerError, State
@@ -75,6 +75,8 @@ class Hook:
         host = option_value(options, "--accel-host") or self._node or socket.gethostname()
         self._folder = NodeFolder(Path(variables.get(STATE_VARIABLE) or DEFAULT_STATE), host)
         self._checker = Checker(host, options, dict(variables), self._folder.path)
+        latest = [str(path) for failed in (False, True) for path in self._folder.kept_records(failed=failed)[-1:]]
+        self._checker.environment[LAST_RECORD_VARIABLE] = os.pathsep.join(latest)
         if role in _JOB_ROLES:
             self._checker.confine_to_job()
         if role in _PERIODIC_ROLES:

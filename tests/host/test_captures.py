@@ -97,6 +97,7 @@ IBSTAT = "CA 'mlx5_{}'\n\tCA type: MT4129\n\tPort 1:\n\t\tState: {}\n\t\tPhysica
             {"xid-79"},
         ),
         ("4,9,1,-;nvidia-nvswitch0: SXid (PCI:0000:05:00.0): 20034, Fatal, Link 2", {"nvswitch-fatal"}),
+        ("mlx5_core 0000:5c:00.0: Port module event[error]: module 0, Cable error, Bad cable", {"ib-port-errors"}),
         ("Unable to determine the device handle for GPU0000:3B:00.0: Unknown Error", {"device-lost"}),
         ("Failed to initialize NVML: Driver/library version mismatch", {"driver-mismatch"}),
         ("<nvidia_smi_log><gpu><compute_mode>Prohibited</compute_mode></gpu></nvidia_smi_log>", {"compute-prohibited"}),

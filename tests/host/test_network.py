@@ -190,3 +190,22 @@ def test_last_record_is_this_hosts_own(tmp_path, monkeypatch):
     assert network.last_look(Settings(host="n1"), None).metrics == metrics
     path.write_text("cut off")
     assert network.last_look(Settings(host="n1"), None).metrics == {}
+
+
+OVERHEATED = "mlx5_port_module_event:1131:(pid 0): Port module event[error]: module 0, Cable error, High Temperature"
+
+
+@pytest.mark.parametrize(
+    ("text", "minutes", "port", "expected"),
+    [
+        (OVERHEATED, 5, {}, ["ib-port-errors warn hardware"]),
+        (OVERHEATED, 300, {}, []),
+        (OVERHEATED, 5, DOWN, []),
+        ("Port module event: module 0, Cable plugged", 5, {}, []),
+        ("mlx5_pcie_event:299:(pid 9): Detected insufficient power on the PCIe slot (27W).", 5, {}, []),
+    ],
+)
+def test_cable_module_in_the_kernel_log(machine, text, minutes, port, expected):
+    add(machine, [port]).link(f"{ADAPTERS}/mlx5_0/device", "../../../0000:5c:00.0")
+    machine.log(f"mlx5_core 0000:5c:00.0: {text}", age=60 * minutes)
+    assert brief(look()) == expected

@@ -200,6 +200,15 @@ def test_xid_during_the_run(node):
     assert brief(monitor.health_under_load(GPU, [])) == ["xid-119 fail hardware"]
 
 
+def test_xid_of_a_later_gpu_during_the_run(node):
+    node.set_nvml(gpus=[{}, {}])
+    monitor = open_monitor("cuda")
+    devices = monitor.devices()
+    assert [monitor.health(device).findings for device in devices] == [[], []]
+    node.log(xid(119, gpu=1))
+    assert [brief(monitor.health_under_load(device, [])) for device in devices] == [[], ["xid-119 fail hardware"]]
+
+
 def test_unreadable_or_empty_kernel_log_is_not_checked(node):
     assert health(node.write("/dev/kmsg")).not_checked[-1].startswith("Xids: the kernel log is empty")
     assert health(node.remove("/dev/kmsg")).not_checked[-1].startswith("Xids: the kernel log cannot be read")

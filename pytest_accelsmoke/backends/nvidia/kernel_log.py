@@ -41,6 +41,9 @@ class _Event(NamedTuple):
 class KernelLog:
     def __init__(self) -> None:
         self._last_sequence: dict[str, int] = {}
+        self._events: list[_Event] = []
+        # The GPUs that have been judged on those events.
+        self._served: set[str] = set()
 
     def inspect(
         self, address: str | None, is_recovered: Callable[[], bool], are_all_recovered: Callable[[], bool]
@@ -51,16 +54,18 @@ class KernelLog:
         """
         if address is None:
             return Survey(not_checked=["Xids: the GPU's PCI address is unknown"]), []
-        try:
-            events = _recent_events(read_entries())
-        except KernelLogError as error:
-            return Survey(not_checked=[f"Xids: {error}"]), []
-        own = self._judge_new(address, events, is_recovered)
-        return Survey(own), self._judge_new(_SWITCHES, events, are_all_recovered)
+        # Each line costs a system call, so one reading serves a round of all GPUs.
+        if not self._served or address in self._served:
+            try:
+                self._events, self._served = _recent_events(read_entries()), set()
+            except KernelLogError as error:
+                return Survey(not_checked=[f"Xids: {error}"]), []
+        self._served.add(address)
+        return Survey(self._judge_new(address, is_recovered)), self._judge_new(_SWITCHES, are_all_recovered)
 
-    def _judge_new(self, source: str, events: list[_Event], is_recovered: Callable[[], bool]) -> list[Finding]:
+    def _judge_new(self, source: str, is_recovered: Callable[[], bool]) -> list[Finding]:
         by_meaning: dict[tuple[str, str], list[_Event]] = {}
-        for event in events:
+        for event in self._events:
             if event.source == source and event.sequence > self._last_sequence.get(source, -1):
                 self._last_sequence[source] = event.sequence
                 # Each change of the recovery action replaces the one before.

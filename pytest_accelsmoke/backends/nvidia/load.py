@@ -8,7 +8,7 @@ from pytest_accelsmoke.backends.nvidia.nvml import Gpu, Nvml, NvmlError
 from pytest_accelsmoke.host.readings import CHECK_COOLING, Sample
 from pytest_accelsmoke.results import Finding
 
-SM_CLOCK, MEMORY_CLOCK = 1, 2
+GRAPHICS_CLOCK, SM_CLOCK, MEMORY_CLOCK = 0, 1, 2
 _CORE_SENSOR = 0
 _IDLE, _POWER_CAP = 0x1, 0x4
 # The power cap (0x4) is left out: a healthy GPU under load sits at it.

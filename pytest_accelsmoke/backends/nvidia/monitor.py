@@ -147,7 +147,7 @@ class NvidiaMonitor(Monitor):
         except NvmlError as error:
             survey.not_checked.append(f"slowdowns: {error}")
         highest = self._nvml.maybe("nvmlDeviceGetMaxClockInfo", gpu.handle, load.SM_CLOCK)
-        default = self._nvml.maybe("nvmlDeviceGetDefaultApplicationsClock", gpu.handle, load.SM_CLOCK)
+        default = self._nvml.maybe("nvmlDeviceGetDefaultApplicationsClock", gpu.handle, load.GRAPHICS_CLOCK)
         # The readings at rest count too, so that a lasting slowdown shows in a run that has no load.
         readings = [*([start.sample] if start else []), *samples, load.read_sample(self._nvml, gpu)]
         if start and load.is_crippled(readings, highest):

@@ -38,7 +38,10 @@ class NvLinks:
         active, of_model = sum(links.values()), _board_links(gpu)
         if self._is_behind_a_switch(gpu):
             expected = of_model or max([len(links), *twins])
-            return self._finding("fail", active, expected, f"expected {expected} to the NVSwitches")
+            finding = self._finding("fail", active, expected, f"expected {expected} to the NVSwitches")
+            if finding and not active and not any(twins):
+                finding.fix = f"Check that nvidia-fabricmanager is running, since it brings the links up. {_FIX}"
+            return finding
         if of_model and self._is_on_a_whole_board(gpu):
             return self._finding("warn", active, of_model, f"expected {of_model} on this board")
         if not twins:

@@ -132,9 +132,7 @@ class Nvml:
             try:
                 links[link] = bool(self.ask("nvmlDeviceGetNvLinkState", gpu.handle, link))
             except NvmlError as error:
-                if error.code == INVALID_ARGUMENT:
-                    break
-                if error.code != NOT_SUPPORTED:
+                if error.code not in (INVALID_ARGUMENT, NOT_SUPPORTED):
                     raise
         return links
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 
 from pytest_accelsmoke.analysis.blame import reported
 from pytest_accelsmoke.host import system
-from pytest_accelsmoke.host.network import counters
+from pytest_accelsmoke.host.kernel_log import KernelLogError
+from pytest_accelsmoke.host.network import counters, modules
 from pytest_accelsmoke.host.network.ports import Port
 from pytest_accelsmoke.host.network.rails import judge_port
 from pytest_accelsmoke.host.readings import Needs
@@ -39,6 +40,11 @@ class EarlierLook:
 def inspect_ports(ports: list[Port], needs: Needs, environ: Mapping[str, str], earlier: EarlierLook) -> Survey:
     survey = Survey()
     nccl_variables = environ if needs.infiniband else {}
+    try:
+        module_errors = modules.recent_errors() if ports and not earlier.is_of_this_run else {}
+    except KernelLogError as error:
+        module_errors = {}
+        survey.not_checked.append(f"the network's cable modules: {error}")
     for port in ports:
         is_needed = (needs.basics or needs.infiniband) and port.is_allowed(nccl_variables)
         survey.metrics[port.metric("active")] = int(port.is_active)
@@ -50,6 +56,9 @@ def inspect_ports(ports: list[Port], needs: Needs, environ: Mapping[str, str], e
             found.report(judge_port(port, ports, port.is_named(nccl_variables), earlier.was_ever_active(port)))
         if port.is_active:
             found.include(_inspect_counters(port, earlier))
+        # A bad module in a port that nobody uses harms no job.
+        if port.address in module_errors and (port.is_active or found.findings):
+            found.report(modules.judge_module(port, module_errors[port.address]))
         if not is_needed:
             found.findings = [replace(finding, severity="note") for finding in found.findings]
         survey.include(found)

@@ -57,6 +57,8 @@ def build(machine, text):
     nvidia_smi.install(machine, reports[0])
     for line in log:
         machine.log(line, age=_LOG_AGE_SECONDS)
+    for number, address in enumerate(() if files else kernel_log.adapter_addresses(log)):
+        machine.add_infiniband(f"mlx5_{number}").link(f"/sys/class/infiniband/mlx5_{number}/device", address)
     for path, value in files.items():
         machine.write(path, value)
     return reports[0], reports[-1]

@@ -19,3 +19,7 @@ def parse(text):
 
 def gpu_addresses(lines):
     return sorted({f"{match[1].lower()}.0" for line in lines if (match := _GPU_ADDRESS.match(line))})
+
+
+def adapter_addresses(lines):
+    return sorted({match[1] for line in lines if (match := re.match(r"mlx5_core (\w{4}:\w\w:\w\w\.\d):", line))})
