@@ -105,6 +105,8 @@ def test_serial_and_firmware(node, serial, expected):
         ({"used_mib": 520, "utilization": 2}, False, False),
         ({"used_mib": 4, "utilization": 100}, True, False),
         ({"reserved_mib": 1400}, True, False),
+        ({"used_mib": 9000, "utilization": 0, "chip_to_chip": 1}, False, False),
+        ({"used_mib": 9000, "utilization": 0, "chip_to_chip": 1}, True, True),
         ({"mig_mode": [1, 1], "used_mib": 9000, "slices": [{"uuid": "MIG-aa"}]}, True, False),
         ({"mig_mode": [1, 1], "slices": [{"uuid": "MIG-aa", "used_mib": 3000}]}, True, True),
     ],

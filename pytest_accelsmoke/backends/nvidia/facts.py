@@ -48,10 +48,9 @@ def read_facts(nvml: Nvml, gpu: Gpu, device: Device) -> DeviceFacts:
 
 def best_link(nvml: Nvml, gpu: Gpu) -> load.Link | None:
     """None also for a Grace superchip, whose data goes over its chip-to-chip link."""
-    chip_to_chip = nvml.maybe("nvmlDeviceGetC2cModeInfoV1", gpu.handle)
     generation = nvml.maybe("nvmlDeviceGetMaxPcieLinkGeneration", gpu.handle)
     width = nvml.maybe("nvmlDeviceGetMaxPcieLinkWidth", gpu.handle)
-    if not generation or not width or (chip_to_chip and chip_to_chip.isC2cEnabled):
+    if not generation or not width or _is_superchip(nvml, gpu.handle):
         return None
     # NVML's widest link is the card's, also in a slot with fewer lanes.
     return load.Link(generation, min(width, (gpu.pci and pci.slot_width(gpu.pci)) or width))
@@ -81,4 +80,10 @@ def _use(nvml: Nvml, handle: object) -> str | None:
     sign = f"{size_text(used)} of its memory is in use"
     if (percent := nvml.utilization(handle) or 0) >= _IDLE_PERCENT:
         return f"it is {percent}% busy, and {sign}"
-    return sign if used > _IDLE_BYTES or system.in_container() else None
+    # A superchip's memory is the kernel's to manage, and stays in use as a cache after a process has ended.
+    return sign if system.in_container() or (used > _IDLE_BYTES and not _is_superchip(nvml, handle)) else None
+
+
+def _is_superchip(nvml: Nvml, handle: object) -> bool:
+    chip_to_chip = nvml.maybe("nvmlDeviceGetC2cModeInfoV1", handle)
+    return bool(chip_to_chip and chip_to_chip.isC2cEnabled)
