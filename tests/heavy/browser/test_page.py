@@ -6,6 +6,7 @@ from selenium.webdriver.support.select import Select
 
 from pytest_accelsmoke.cli.main import main
 from tests.fleet.records import finding, record, save, troubled_fleet
+from tests.fleet.test_history import failing, night, store
 from tests.heavy.browser.chromium import chromium
 
 
@@ -141,6 +142,18 @@ def test_a_long_list_is_shown_on_request(open_report, tmp_path):
     assert len(page.all("#drain .row")) == 6
     page.one("#drain .more").click()
     assert len(page.all("#drain .row")) == 20
+
+
+def test_the_historys_page_has_a_plot_beside_each_finding(browser, tmp_path):
+    worn = [night("worn", at, rate=1 - at * 0.01) for at in range(20)]
+    results = store(tmp_path / "results", failing("<img src=x>", "xxx") + worn)
+    main(["history", str(results), "--no-index", "--html", str(tmp_path / "page.html")])
+    browser.get((tmp_path / "page.html").as_uri())
+    page = Page(browser)
+    assert [heading.text for heading in page.all(".node h2")] == ["1. <img src=x>", "2. worn"]
+    for text, plot in zip(page.all(".trend div"), page.all(".trend svg"), strict=True):
+        assert text.rect["x"] + text.rect["width"] <= plot.rect["x"]
+    assert (len(page.all("svg .failed")), len(page.all("svg polyline")), browser.get_log("browser")) == (3, 1, [])
 
 
 def test_a_large_fleet_fits_a_small_screen(open_report, tmp_path):
