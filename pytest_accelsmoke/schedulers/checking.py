@@ -38,9 +38,6 @@ class Checker:
         if (option_value(self.options, "--accel") or "auto").lower() not in ("auto", "cuda", "rocm", "npu"):
             self.options.append(f"--accel-devices={indexes or cuda_devices}")
             return
-        # Slurm sets AMD's masks too. ROCm would apply one after the other, and be left with the wrong devices or none.
-        for name in ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"):
-            self.environment.pop(name, None)
         self.environment["CUDA_VISIBLE_DEVICES"] = cuda_devices
         self.environment["ASCEND_RT_VISIBLE_DEVICES"] = indexes or cuda_devices
         # Without a mask of its own, HIP would count CUDA's within what ROCr's leaves, and find other GPUs or none.

@@ -11,7 +11,7 @@ from pytest_accelsmoke.verdict import verdict_line
 from tests.fleet.records import finding, record
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
-GPU_VARIABLES = ("SLURM_JOB_GPUS", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+GPU_VARIABLES = ("SLURM_JOB_GPUS", "CUDA_VISIBLE_DEVICES")
 
 # Python loads this at start-up, in the hook and in the check that the hook starts.
 CANNED_CHECK = """

@@ -54,7 +54,6 @@ def test_the_prolog_checks_only_the_jobs_devices(site):
     site.configure("ACCELSMOKE_OPTIONS='--accel-expect 8 --accel-prometheus=x'", "export CUDA_VISIBLE_DEVICES=0")
     site.prolog(READY, gpus="2,5")
     assert site.call["env"]["CUDA_VISIBLE_DEVICES"] == site.call["env"]["ASCEND_RT_VISIBLE_DEVICES"] == "2,5"
-    assert "ROCR_VISIBLE_DEVICES" not in site.call["env"]
     assert site.call["options"][:2] == ["--accel-level=quick", "--accel-expect=2"]
 
 

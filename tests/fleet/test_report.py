@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 
 from pytest_accelsmoke.cli.main import main
-from pytest_accelsmoke.fleet import measurements
+from pytest_accelsmoke.fleet import measurements, placeholder
 from tests.fleet.records import finding, record, save, troubled_fleet
 
 
@@ -62,6 +62,7 @@ def test_a_node_to_drain_comes_with_its_card_and_a_command(report, tmp_path):
 
 
 def test_several_processes_and_the_full_reader_give_the_same_report(report, tmp_path, monkeypatch):
+    monkeypatch.setattr(placeholder, "timestamp_now", lambda: "2026-01-02T03:04:05Z")
     usual = report(troubled_fleet(tmp_path))
     monkeypatch.setattr(measurements, "FILES_PER_TASK", 10)
     assert report(tmp_path) == usual
