@@ -9,6 +9,7 @@ import argparse
 import functools
 import multiprocessing
 import random
+import sys
 from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -125,14 +126,17 @@ if __name__ == "__main__":
     operators = sorted({name for census in models for name in census.seconds})
     scalable = {name for census in models for name in census.scalable}
     faults = [(name, kind) for name in operators for kind in KINDS if kind != "5% off" or name in scalable]
-    faults = random.Random(0).sample(faults, options.sample) if options.sample else faults
+    faults = random.Random(0).sample(faults, options.sample or len(faults))
     for check in LEVELS["standard"]:
         for index in set(range(options.devices)) - {FAULTY}:
             healthy(check, index, Scrutiny((index, options.devices)))
             healthy(check, index, Scrutiny(is_second_look=True))
 
     counts = defaultdict(Counter)
-    for operator, kind in faults:
+    for number, (operator, kind) in enumerate(faults):
+        if number % 25 == 0:
+            named = {level: sum(counts[level, kind]["named"] for kind in KINDS) for level in LEVELS}
+            print(f"{number} of {len(faults)} planted; device and operator named: {named}", file=sys.stderr, flush=True)
         for level, result in outcomes(operator, kind, options.devices).items():
             counts[level, kind][result] += 1
             if result != "named" and (level == "standard" or result != "missed"):

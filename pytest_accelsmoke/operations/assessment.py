@@ -17,7 +17,7 @@ from pytest_accelsmoke.operations.tensors import is_inexact, past_other_modes
 
 # A healthy kernel may come near a tolerance of `tolerances.py`. A node is condemned only this far beyond it.
 MARGIN = 4.0
-# A call with more elements than this is compared only if it is the first of its operator, dtypes and shapes.
+# A call with more elements than this is compared only if it is the first of its operator and dtypes.
 _SMALL = 1 << 17
 _LARGEST_INPUTS, _LARGEST_OUTPUTS = 1 << 25, 1 << 23
 # After this much time in all, only small calls are compared.
@@ -47,7 +47,7 @@ class Assessor:
             return None
         elements = sum(tensor.numel() for tensor in call.inputs)
         if elements > _SMALL:
-            like = call.operator.name, *((tensor.dtype, tensor.shape) for tensor in call.inputs)
+            like = call.operator.name, *(tensor.dtype for tensor in call.inputs)
             is_known = bits_count and like in self._large_seen and not self._takes_all
             self._large_seen.add(like)
             if is_known or elements > _LARGEST_INPUTS or self._seconds > _SECONDS:

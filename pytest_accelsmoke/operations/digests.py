@@ -72,8 +72,9 @@ def bytes_of(tensor: Tensor) -> bytes:
 
 def digest_on_host(tensor: Tensor) -> int:
     words = np.frombuffer(bytes_of(tensor), _HOST_WORDS.get(tensor.element_size(), np.int32))
-    weights = _weights(_FEW_WORDS if len(words) <= _FEW_WORDS else _BLOCK)
-    total = 0
+    if len(words) <= min(_FEW_WORDS, _BLOCK):
+        return int(words.dot(_weights(_FEW_WORDS)[: len(words)])) & _MASK
+    weights, total = _weights(min(1 << (len(words) - 1).bit_length(), _BLOCK)), 0
     for start in range(0, len(words), _BLOCK):
         block = words[start : start + _BLOCK]
         total = (total * _BLOCK_WEIGHT + int(block.dot(weights[: len(block)]))) & _MASK

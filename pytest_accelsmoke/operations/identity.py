@@ -9,7 +9,7 @@ from torch import Tensor
 from pytest_accelsmoke.operations.calls import Call
 from pytest_accelsmoke.operations.names import PRODUCT_KINDS
 from pytest_accelsmoke.operations.rounding import rounding_of
-from pytest_accelsmoke.operations.tensors import tensors_in
+from pytest_accelsmoke.operations.tensors import dtype_name, tensors_in
 from pytest_accelsmoke.operations.xla import is_xla
 
 # Libraries choose a kernel by how its operands are aligned. Every allocator aligns at least this far.
@@ -33,8 +33,8 @@ def layout_digest(call: Call) -> int:
 def _described(value: Any) -> Any:
     if isinstance(value, Tensor):
         address = 0 if not value.is_cpu and is_xla(value) else value.data_ptr() % _ALIGNMENT
-        return value.dtype, tuple(value.shape), value.stride(), value.storage_offset(), address
-    if isinstance(value, (list, tuple)):
+        return dtype_name(value), hash((*value.shape, *value.stride(), value.storage_offset(), address))
+    if isinstance(value, (list, tuple)) and value and not isinstance(value[0], int):
         return [_described(item) for item in value]
     return None if isinstance(value, (torch.device, torch.Generator)) else value
 
