@@ -120,7 +120,7 @@ def masks(bench: Bench) -> Results:
         "the mask": torch.stack((allowed.all(-1), allowed.any(-1))) & is_token.all(),
         "the bias": bias,
         "the load": load + torch.histc(ids.float(), _EXPERTS * 2, -0.5, _EXPERTS * 2 - 0.5).long(),
-        "the shuffled tokens": torch.zeros_like(ids).scatter(1, order, ids),
+        "the shuffled scores": bench.normal(batch, tokens).scatter(1, order, bench.normal(batch, tokens)),
         "the cache": cache,
     }
 
