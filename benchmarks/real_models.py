@@ -95,7 +95,7 @@ def first_result(operator, args, kwargs, result):
         return None
     call = Call(operator, args, kwargs)
     call.finish(result)
-    return call.outputs[0] if call.outputs else result if isinstance(result, (int, float)) else None
+    return call.outputs[0] if call.outputs else result if operator.family == "item" else None
 
 
 def census():

@@ -43,7 +43,7 @@ def deciding_results(call: Call, result: Any) -> list[Any]:
     """Return the tensors of one result of a call whose every bit is defined, or the number that it is."""
     if type(result) is Tensor and not call.written:
         return [result]
-    if isinstance(result, (bool, int, float)):
+    if call.operator.family == "item":
         return [result]
     outputs, family = call.outputs_of(result, call.written), call.operator.family
     on_host = bool(outputs) and outputs[0].is_cpu

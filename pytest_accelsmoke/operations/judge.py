@@ -72,7 +72,7 @@ class Judge(OperationMode):
         self._deterministic, self._repeats, self._before_each = kernels.deterministic, repeats, before_each
         # The host stands in for an operation that the device lacks.
         self._stands_in = stands_in
-        self._digests = Digests(kernels.digests_on_device and not scrutiny.is_second_look)
+        self._digests = Digests(kernels.digests_on_device, on_device=not scrutiny.is_second_look)
         self._assessor = Assessor(device, kernels, scrutiny)
         self._noted: list[_Noted] = []
         self._seen: set[object] = set()

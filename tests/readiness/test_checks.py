@@ -76,7 +76,7 @@ def to_device(index):
         ("backward", None, lambda: Spoil("tanh_backward", one_element)),
         ("sgd-step", None, lambda: Spoil("mm", lambda result: result.mul_(1.01), start=9)),
         ("model-parallel", None, lambda: Spoil("_to_copy", one_element, start=2, when=to_device(1))),
-        ("memory", None, lambda: Spoil("bitwise_not_", lowest_bit, start=3)),
+        ("memory", None, lambda: Spoil("bitwise_xor_", lowest_bit, start=3)),
         *[("corruption", dtype, lambda: Spoil("mm", one_element)) for dtype in DTYPES],
         ("corruption", "fp32", lambda: Spoil("mm", lowest_bit, start=2)),
         ("corruption", "fp64", lambda: Spoil("mm", one_element, start=3)),
@@ -100,7 +100,7 @@ def test_planted_fault_fails_the_check(name, dtype, fault):
 
 
 def test_memory_fault_gives_offset_and_bits():
-    with Spoil("bitwise_not_", lowest_bit, start=3), pytest.raises(WrongValues) as failure:
+    with Spoil("bitwise_xor_", lowest_bit, start=3), pytest.raises(WrongValues) as failure:
         run("memory")
     assert "inverted pattern differs in 1 of" in str(failure.value)
     assert f"at offset {3 * 2**20 + 40:#x}" in str(failure.value)

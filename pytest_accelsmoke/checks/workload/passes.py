@@ -17,7 +17,7 @@ from pytest_accelsmoke.dtypes import SHORT_NAMES
 from pytest_accelsmoke.operations.assessment import MARGIN
 from pytest_accelsmoke.operations.calls import describe
 from pytest_accelsmoke.operations.determinism import group_of
-from pytest_accelsmoke.operations.digests import digest_on_host
+from pytest_accelsmoke.operations.digests import checksum
 from pytest_accelsmoke.operations.judge import Judge, Repeats
 from pytest_accelsmoke.operations.lacking import is_lack
 from pytest_accelsmoke.operations.reference import Deviation, relative_error
@@ -124,10 +124,10 @@ def run_graph(device: Target, scrutiny: Scrutiny, parts: Sequence[Part], passes:
     for number in range(1, passes if counts else 0):
         device.still_working(f"pass {number + 1} of {passes}")
         for at, (once, again) in enumerate(zip(first, _graph_results(device, parts)[1], strict=True)):
-            odd[at] += digest_on_host(once) != digest_on_host(again)
+            odd[at] += checksum(once) != checksum(again)
     entries = [
         entry._replace(
-            inputs=zlib.crc32(str(entry).encode()), outputs=digest_on_host(values), repeats=passes - 1, odd_repeats=n
+            inputs=zlib.crc32(str(entry).encode()), outputs=checksum(values), repeats=passes - 1, odd_repeats=n
         )
         if counts
         else entry

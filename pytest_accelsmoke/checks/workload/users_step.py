@@ -1,5 +1,6 @@
 """Calls the user's own training step before the judges, for --accel-replay."""
 
+import contextlib
 import importlib.util
 import os
 import random
@@ -10,7 +11,6 @@ from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from pytest_accelsmoke.checks.spec import UsersStep
@@ -63,7 +63,8 @@ def replay(device: Target, step: UsersStep) -> None:
 
 def _seed() -> None:
     random.seed(0)
-    np.random.seed(0)
+    with contextlib.suppress(ImportError):  # torch runs without it.
+        importlib.import_module("numpy.random").seed(0)
     torch.manual_seed(0)
 
 
