@@ -42,7 +42,7 @@ OPTIONS = (
     Option("--accel-escalate", "CODE", "this finding fails the node and drains it", repeats=True),
     Option("--accel-baseline", "RECORD", "judge rates against this record of a known-good node"),
     Option("--accel-path", "DIR", "a folder that the job needs: it must answer and have room", repeats=True),
-    Option("--accel-checkpoint", "PATH", "verify the job's checkpoint, from its indexes", repeats=True),
+    Option("--accel-checkpoint", "PATH", "verify this checkpoint, or a run's latest, from its indexes", repeats=True),
     Option("--accel-checks", "DIR", "also run this folder's pytest tests, isolated, and count them in the verdict"),
     Option("--accel-replay", "FILE.py:FUNCTION", "also judge each operation of your own step, FUNCTION(device)"),
     Option("--accel-group", None, "also check across the nodes that torchrun or srun started together"),

@@ -25,7 +25,7 @@ SUBCOMMANDS = {
     "history": "follow each device over many runs, and rank the nodes to pull",
     "bundle": "collect the evidence of a fault for a vendor's ticket",
     "install": "write the hooks for Slurm, systemd or node-problem-detector",
-    "checkpoint": "verify, diff, fit or merge a checkpoint",
+    "checkpoint": "verify, diff, fit or merge a checkpoint, or find the latest whole one",
     "precision": "find the first operation that overflows or differs",
 }
 
