@@ -160,7 +160,9 @@ def _worth_showing(entries: list[tuple[Tier, Entry]]) -> list[Entry]:
     has_cause = False
     for _, entry in entries:
         is_unknown = entry.finding.code == UNKNOWN_CODE
-        if has_cause and (entry.role == "wrapper" or (is_unknown and not (entry.frame and entry.ranks))):
+        # Another rank's own exception, or one that the leading line may not have caused.
+        stands_alone = entry.frame and entry.role == "broad" and (entry.ranks or not (shown and shown[0].frame))
+        if has_cause and (entry.role == "wrapper" or (is_unknown and not stands_alone)):
             continue
         unknown_before = sum(other.finding.code == UNKNOWN_CODE for other in shown)
         if is_unknown and unknown_before >= (1 if entry.role == "symptom" else _MOST_UNKNOWN):

@@ -200,11 +200,12 @@ def test_timeouts_are_compared(log, expected):
         "E0302 10:00:07.1 4 tune.py:2] Error in candidate 3:\nE0302 10:00:07.1 4 tune.py:2] Ignoring this choice.\n",
         STEPS + "[rank1]:[W302 10:00:07.1 TCPStore.cpp:125] [c10d] recvValue failed: Connection reset by peer\n",
         "Training finished\nProcess Fork-2:\n" + traceback("EOFError", library="multiprocessing/connection.py"),
+        traceback(FULL) + "retrying with a smaller batch\n" + STEPS,
         "ERROR no metrics agent\n" + "INFO saved a shard\n" * 3,
         PORT.format("gpu1") + STEPS + "Training finished\n",
         traceback(OWN, "[rank1]: ") + torchrun(1) + STEPS + "Training finished\n",
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_survived_error_is_no_failure(log):
     explanation = explained(log)
@@ -215,6 +216,36 @@ def test_survived_error_is_no_failure(log):
 @pytest.mark.parametrize("after", [STEPS, STEPS + "done\n", "Job finished\n", STEPS + torchrun(0)], ids=range(4))
 def test_buffered_output_after_an_uncaught_exception_is_no_survival(after):
     assert lead(traceback(FULL) + after).finding.code == "device-out-of-memory"
+
+
+@pytest.mark.parametrize(
+    ("line", "code"),
+    [
+        ("slurmstepd: error: *** JOB 12 ON n01 CANCELLED AT 10:00 DUE TO TIME LIMIT ***", "job-time-limit"),
+        ("[rank3]: CUDA error: uncorrectable ECC error encountered", "gpu-ecc-error"),
+    ],
+)
+def test_steps_after_a_deadly_message_are_no_survival(line, code):
+    assert lead(f"{STEPS}{line}\n{STEPS}").finding.code == code
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        traceback("ValueError: batch 3 has no labels"),
+        "NVRM: Xid (PCI:0000:3b:00): 13, pid=1, Graphics Exception\n" + traceback(OWN),
+        '  File "/job/data.py", line 58\n    def f(:\n          ^\nSyntaxError: invalid syntax\n',
+        "  + Exception Group " + traceback("ExceptionGroup: two errors", "  | ").removeprefix("  | "),
+    ],
+    ids=["names-a-batch", "after-an-old-xid", "syntax", "group"],
+)
+def test_odd_exception_leads_with_its_line(log):
+    assert lead(log).frame[:2] == ("/job/data.py", 58)
+
+
+def test_report_that_explains_a_kill_takes_its_rank():
+    log = torchrun(1, -9) + "slurmstepd: error: Detected 1 oom_kill event in StepId=4.0.\n"
+    assert place(lead(log)) == ("job-memory-limit", [1], ["n07"])
 
 
 def test_survived_error_does_not_hide_the_fatal_one_or_drain():

@@ -38,7 +38,8 @@ def in_order(job: Job, failures: list[Event]) -> list[tuple[Tier, Event]]:
             event = replace(event, cause=replace(event.cause, role="symptom", blame="unknown"))
         history.add(tier, event)
         ranked.append((tier, event))
-    ranked.sort(key=lambda pair: pair[0])
+    # A kernel's report with several causes has no place in the job's order, and must not hide the job's own error.
+    ranked.sort(key=lambda pair: (pair[0], pair[0] == Tier.FAILURE and pair[1].from_kernel and pair[1].role == "broad"))
     return _without_idle_complaints(_with_deciding_cause_first(job, ranked))
 
 
@@ -126,7 +127,10 @@ def _with_deciding_cause_first(job: Job, ranked: list[tuple[Tier, Event]]) -> li
         deciding, rank = deciding + others, None
     for pair in deciding:
         if rank is None or job.rank_of(pair[1].origin) in (None, rank):
-            return [pair, *(other for other in ranked if other is not pair)]
+            tier, event = pair
+            if job.rank_of(event.origin) is None and rank is not None:
+                event = replace(event, origin=first.origin)
+            return [(tier, event), *(other for other in ranked if other is not pair)]
     return ranked
 
 

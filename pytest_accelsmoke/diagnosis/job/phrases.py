@@ -28,7 +28,7 @@ _DONE = re.compile(r"(?i)\W*(?:all )?(?:done|finished|completed?|success)\W*$")
 _TROUBLE = re.compile(r"(?i)\berror\b(?!_)|fail|exception|abort|\bnan\b(?! iter)|\bnot\b|timeout|killed")
 _GOING_ON = re.compile(
     r"(?i)\bignoring\b|falling back|fall(?:s|ing)? back to|\bretrying\b|will retry|\bskipping\b(?! transport)"
-    r"|continuing with|(?:safe to|can be (?:safely )?|safely )ignore"
+    r"|continuing with|(?:halving|reducing) (?:the )?batch|(?:safe to|can be (?:safely )?|safely )ignore"
 )
 _IGNORED = re.compile(r"Exception ignored|--- Logging error ---|Error in atexit")
 _CAUGHT = re.compile(r"Exception in (?:thread|callback|ASGI)|Task exception was never|\b(?:WARNING|INFO)\b")
@@ -41,7 +41,9 @@ _BOILERPLATE = re.compile(
 
 
 def is_exception(body: str, level: Level | None) -> bool:
-    return level in (None, "error") and _EXCEPTION.match(body) is not None and not _NO_FAILURE.search(body, 0, 40)
+    return (
+        level in (None, "error") and _EXCEPTION.match(body, 0, 300) is not None and not _NO_FAILURE.search(body, 0, 40)
+    )
 
 
 def is_complaint(body: str, level: Level | None) -> bool:

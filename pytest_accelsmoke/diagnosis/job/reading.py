@@ -13,6 +13,7 @@ from pytest_accelsmoke.diagnosis.job.skimming import PickedLine
 from pytest_accelsmoke.diagnosis.job.tracebacks import (
     HEADER,
     Traceback,
+    is_traceback_frame,
     links_tracebacks,
     names_an_exception,
     parse_frame,
@@ -25,6 +26,7 @@ from pytest_accelsmoke.text import one_line
 
 _DETAIL_LINES = 12
 _SHOWN_DETAILS = 3
+_SHORT_LINE = 200
 # A process that has been quiet for this many lines is no longer in the middle of a message.
 _QUIET_LINES = 2000
 _MOST_PROCESSES = 4096
@@ -97,7 +99,7 @@ class LogReader:
         if traceback and links_tracebacks(body):
             traceback.is_linked = True
         is_open = traceback is not None and traceback.is_open
-        starts = HEADER in body or (not is_open and ", in " in body and parse_frame(body) is not None)
+        starts = HEADER in body or (not is_open and is_traceback_frame(body))
         if starts and traceback and (traceback.is_linked or is_open):
             traceback.is_open = True
         elif starts:
@@ -109,7 +111,7 @@ class LogReader:
             return links_tracebacks(body)
         if HEADER in body or (picked.cause is None and traceback.read_frames(body)):
             return True
-        if not names_an_exception(body) or phrases.shows_progress(body):
+        if not names_an_exception(body) or (phrases.shows_progress(body) and not phrases.is_exception(body, None)):
             return False
         traceback.close(picked.number, _shown(picked), picked.cause)
         self._take_exception(process, traceback, line)
@@ -192,6 +194,8 @@ class LogReader:
             if cause is None and line.level == event.level and phrases.says_going_on(body):
                 event.dismissed = event.dismissed or (line.level is not None and process.detail_lines <= 3)
             return False
+        if cause is None and not is_exception and phrases.says_going_on(body) and len(body) < _SHORT_LINE:
+            event.form = "caught"
         goes_on = event.text.endswith(":") or (cause is not None and cause is event.cause and cause.role == "symptom")
         if (is_exception and not goes_on) or line.level not in (event.level, None, "error") or line.from_kernel:
             return False

@@ -7,6 +7,10 @@ from pytest_accelsmoke.diagnosis.job.model import Event, Job, Log
 # Other ranks print on for a moment after one has failed.
 _DYING_LINES = 100
 _DYING_STEPS = 2
+_DEADLY = (
+    *("process-killed", "process-aborted", "segmentation-fault", "bus-error", "arithmetic-trap", "collective-timeout"),
+    *("illegal-memory-access", "device-side-assert", "kernel-launch-failure", "amd-page-fault"),
+)
 
 
 def split_survived(job: Job) -> tuple[list[Event], list[Event]]:
@@ -44,7 +48,7 @@ def _is_survived(event: Event, last_exit: int, last_error: Event | None) -> bool
         return _outlived_exception(event, last_exit, last_error)
     has_progress = _next_progress(event) is not None
     succeeded = log.success > max(event.line, last_exit)
-    if event.role == "wrapper" and event.line <= last_exit:
+    if _is_deadly(event) or (event.role == "wrapper" and event.line <= last_exit):
         return succeeded and has_progress
     if event.cause is None and event.form == "message" and not log.exits:
         # An unknown error line has nothing for it but its place at the end.
@@ -52,6 +56,14 @@ def _is_survived(event: Event, last_exit: int, last_error: Event | None) -> bool
         if went_on or log.end > event.line or log.last_line > event.line + _DYING_LINES:
             return True
     return has_progress or succeeded
+
+
+def _is_deadly(event: Event) -> bool:
+    """Whether no process goes on after this message, so that later steps are buffered output or other ranks'."""
+    cause = event.cause
+    if cause is None or event.level in ("info", "warning"):
+        return False
+    return cause.area == "schedulers" or cause.blame == "hardware" or cause.code in _DEADLY
 
 
 def _is_teardown(event: Event) -> bool:

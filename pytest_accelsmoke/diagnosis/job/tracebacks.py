@@ -44,6 +44,8 @@ class Traceback:
     from_program_start: bool = False
 
     def without_margin(self, body: str) -> str:
+        if "Exception Group" in self.margin:
+            return re.sub(r"^ *\| ", "", body)
         start = body[: len(self.margin)]
         return body[len(self.margin) :] if shape_of(start.encode()) == shape_of(self.margin.encode()) else body
 
@@ -85,9 +87,15 @@ def parse_frame(body: str) -> Frame | None:
     return Frame(match["file"], int(match["line"]), match["function"] or "") if match else None
 
 
+def is_traceback_frame(body: str) -> bool:
+    """Whether this is a frame of an exception, and not of the stack that Python prints on a fatal signal."""
+    frame = parse_frame(body) if "File " in body else None
+    return frame is not None and (", in " in body or not frame.function)
+
+
 def names_an_exception(body: str) -> bool:
     """Whether this line can end a traceback."""
-    return _RAISED.match(body) is not None
+    return _RAISED.match(body, 0, 300) is not None
 
 
 def links_tracebacks(body: str) -> bool:
