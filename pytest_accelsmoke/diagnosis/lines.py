@@ -7,7 +7,7 @@ looked at once, and only the signatures whose words all occur in the block are t
 import resource
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import cache, cached_property
 from itertools import compress
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 
 _REMEMBERED_BYTES = 4 * 1024 * 1024
 _SET_ENTRY_BYTES = 100
+# Folding is tried again after this many blocks, and after twice as many each time that it does not pay.
 _UNFOLDED_BLOCKS = 100
+_MOST_UNFOLDED_BLOCKS = 800
 # Up to here, loading the prefilter costs more than it saves.
 _SMALL_LOG_BYTES = 2 * 1024 * 1024
 _NUMPY_ADDRESS_BYTES = 8 * 1024**3
@@ -70,36 +72,49 @@ class LineMatcher:
         self._seen_bytes = 0
         self._suspects: dict[bytes, list[_Rule]] = {}
         self._blocks_until_folding = 0
+        self._unfolded_blocks = _UNFOLDED_BLOCKS
         self._bytes_read = 0
         # The shapes of the last block's lines, if all had occurred before.
         self.familiar_shapes: set[bytes] | None = None
+        # The number of its line ends, if folding has counted them anyway.
+        self.line_ends: int | None = None
 
     def matches(self, block: bytes) -> Iterator[Match]:
         self._bytes_read += len(block)
-        self.familiar_shapes = None
+        self.familiar_shapes = self.line_ends = None
         is_whole = not self._blocks_until_folding
         if not is_whole:
             self._blocks_until_folding -= 1
-            block = _possible_lines(block)
+            block = _possible_lines(block, self._prefilter)
             if not block:
                 return
         if self._seen_bytes > _REMEMBERED_BYTES:
             self._seen, self._seen_bytes, self._suspects = set(), 0, {}
         shapes = shape_of(block).split(b"\n")
         distinct = set(shapes)
+        if is_whole and b"\r" not in block:
+            self.line_ends = len(shapes) - 1
         if distinct <= self._seen:
-            self.familiar_shapes = distinct if is_whole else None
+            if is_whole:
+                self.familiar_shapes, self._unfolded_blocks = distinct, _UNFOLDED_BLOCKS
             if self._suspects.keys().isdisjoint(distinct):
                 return
         lines = block.replace(b"\r", b"\n").split(b"\n")
         if new := distinct - self._seen:
             # Folding only costs time while most lines are unlike any other, as those with random names are.
             if 2 * len(new) > len(shapes) and self._bytes_read > _SMALL_LOG_BYTES and _has_room_for_numpy():
-                self._blocks_until_folding = _UNFOLDED_BLOCKS
+                self._blocks_until_folding = self._unfolded_blocks
+                self._unfolded_blocks = min(2 * self._unfolded_blocks, _MOST_UNFOLDED_BLOCKS)
             examples = dict(zip(shapes, lines, strict=True))
             self._learn(new, words_of(b"\n".join(map(examples.__getitem__, new))))
         for shape, group in _by_shape(lines, shapes, self._suspects.keys() & distinct).items():
             yield from _match_group(group, self._suspects[shape])
+
+    @cached_property
+    def _prefilter(self) -> "Prefilter":
+        from pytest_accelsmoke.diagnosis.prefilter import Prefilter
+
+        return Prefilter(_catalogue()[0].signatures)
 
     def _learn(self, shapes: set[bytes], text: bytes) -> None:
         """Note which rules may match these new shapes, from the words of one line of each."""
@@ -132,16 +147,9 @@ def _has_room_for_numpy() -> bool:
     return all(limit == resource.RLIM_INFINITY or limit >= _NUMPY_ADDRESS_BYTES for limit in limits)
 
 
-@cache
-def _prefilter() -> "Prefilter":
-    from pytest_accelsmoke.diagnosis.prefilter import Prefilter
-
-    return Prefilter(_catalogue()[0].signatures)
-
-
-def _possible_lines(block: bytes) -> bytes:
+def _possible_lines(block: bytes, prefilter: "Prefilter") -> bytes:
     """The block without the lines that no signature can match."""
-    signatures = _prefilter().possible_in(block)
+    signatures = prefilter.possible_in(block)
     words = words_of(block) if signatures else b""
     spans = {span for signature in signatures for span in signature.possible_spans(words)}
     return b"\n".join(block[start:end] for start, end in sorted(spans))

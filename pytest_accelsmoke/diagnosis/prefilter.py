@@ -32,10 +32,13 @@ class Prefilter:
         tokens = [[*signature.words, *signature.numbers] for signature in signatures]
         self._hashes = _token_hashes(b" ".join(token for own in tokens for token in own))
         self._starts = np.array([0, *accumulate(map(len, tokens[:-1]))])
+        # Kept, since fresh pages for each block cost more than clearing these.
+        self._present = np.zeros(1 << _HASH_BITS, np.bool_)
 
     def possible_in(self, block: bytes) -> list[Signature]:
         """Every signature whose words and numbers all occur in the block, and by chance a few others."""
-        present = np.zeros(1 << _HASH_BITS, np.bool_)
+        present = self._present
+        present.fill(False)
         for start in range(0, len(block), _PIECE_BYTES):
             # The overlap holds the whole key of a token that starts at the end of a piece.
             present[_token_hashes(block[start : start + _PIECE_BYTES + _KEY_BYTES])] = True

@@ -10,9 +10,20 @@ from pytest_accelsmoke.diagnosis.lines import LineMatcher, Match
 from pytest_accelsmoke.diagnosis.signatures import shape_of
 
 _TRACEBACK = b"Traceback"
-_MARKS = (_TRACEBACK, b"Error", b"Exception")
+_MARKS = (_TRACEBACK, b"Error")
 # A mere error line counts only near the end, since a job that printed much after it has survived it.
-_LAST_MARKS = (*_MARKS, b"ERROR", b"error:", b"FAILED", b"atal", b"FATAL", b"CRITICAL", b"panic:", b"not found")
+_LAST_MARKS = (
+    *_MARKS,
+    b"Exception",
+    b"ERROR",
+    b"error:",
+    b"FAILED",
+    b"atal",
+    b"FATAL",
+    b"CRITICAL",
+    b"panic:",
+    b"not found",
+)
 _TRIES_PER_MARK = 200
 _CONTEXT_BYTES = 4096
 _TRACEBACK_BYTES = 32 * 1024
@@ -72,7 +83,7 @@ class Skimmer:
             for match in matches:
                 self.counts[match.cause.code, match.cause.role] += len(match.lines)
             held.append(_Block(text, first_line, matches, self._matcher.familiar_shapes))
-            first_line += text.count(b"\n")
+            first_line += self._matcher.line_ends or (text.count(b"\n") if b"\n" in text else 0)
             if len(held) > _LAST_BLOCKS:
                 yield from self._pick(held.popleft(), _MARKS, end_bytes=0)
         self._renew_contexts()
@@ -121,7 +132,8 @@ class Skimmer:
             yield (start - _CONTEXT_BYTES, position + _CONTEXT_BYTES) if context else (start, position)
 
     def _spans_of_marks(self, text: bytes, marks: tuple[bytes, ...]) -> Iterator[tuple[int, int]]:
-        for mark in marks:
+        # Backwards is the faster way to find that a mark is absent.
+        for mark in (mark for mark in marks if text.rfind(mark) >= 0):
             end = 0
             for _ in range(_TRIES_PER_MARK):
                 position = text.find(mark, end)
