@@ -3,9 +3,11 @@
 python benchmarks/run_overhead.py [--pairs 7] [--seconds 5]
 
 The job prints each step to a pipe, which is the wrapper's dearest case. The plain job has the flight recorder off.
+Each step is divided by a silent one without DDP that follows it, since a machine's speed drifts by far more than 1%.
 """
 
 import argparse
+import copy
 import json
 import os
 import statistics
@@ -34,20 +36,26 @@ def train(seconds: float) -> None:
     with tempfile.TemporaryDirectory() as folder:
         dist.init_process_group("gloo", f"file://{folder}/store", rank=0, world_size=1)
         layers = [layer for _ in range(8) for layer in (torch.nn.Linear(512, 512), torch.nn.GELU())]
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
-        optimizer, batch = torch.optim.SGD(model.parameters(), 0.01), torch.randn(128, 512)
-        steps: list[float] = []
-        helpers, end = helpers_seconds(), time.monotonic() + seconds
-        while time.monotonic() < end:
+        alone, batch = torch.nn.Sequential(*layers), torch.randn(128, 512)
+        model = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(alone))
+
+        def step(net: torch.nn.Module, prints: bool) -> float:
             start = time.process_time()
-            optimizer.zero_grad()
-            loss = model(batch).square().mean()
+            net.zero_grad()
+            loss = net(batch).square().mean()
             loss.backward()
-            optimizer.step()
-            print(f"step {len(steps)} loss {loss.item():.4f}", flush=True)
-            steps.append(time.process_time() - start)
-        share = (helpers_seconds() - helpers) / sum(steps)
-        print(json.dumps({"step": statistics.quantiles(steps, n=10)[0], "helpers": share}))
+            if prints:
+                print(f"loss {loss.item():.4f}", flush=True)
+            return time.process_time() - start
+
+        steps: list[tuple[float, float]] = []
+        helpers = helpers_seconds()
+        while sum(map(sum, steps)) < seconds:
+            steps.append((step(model, prints=True), step(alone, prints=False)))
+        times = [ours for ours, _ in steps]
+        share = (helpers_seconds() - helpers) / sum(times)
+        relative = statistics.median(ours / reference for ours, reference in steps)
+        print(json.dumps({"step": statistics.median(times), "relative": relative, "helpers": share}))
         dist.destroy_process_group()
 
 
@@ -70,7 +78,7 @@ def main() -> None:
         (measure([], options.seconds, TORCH_FR_BUFFER_SIZE="0"), measure(WRAPPER, options.seconds))
         for _ in range(options.pairs)
     ]
-    ratios = [ours["step"] / plain["step"] for plain, ours in pairs]
+    ratios = [ours["relative"] / plain["relative"] for plain, ours in pairs]
     print(f"a plain step: {statistics.median(plain['step'] for plain, _ in pairs) * 1000:.1f} ms of CPU time")
     print(f"under the wrapper: {statistics.median(ratios):.3f} times that ({min(ratios):.3f} to {max(ratios):.3f})")
     print(f"the wrapper's own processes: {statistics.median(ours['helpers'] for _, ours in pairs):.2%} of the job's")
