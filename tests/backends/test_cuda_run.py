@@ -155,7 +155,9 @@ def test_an_integrated_gpu_sweeps_a_part_and_host_copies_run_on_its_own_socket(t
     node.machine.write("/sys/devices/system/node/has_cpu", "0-1")
     node.machine.write(f"{folder}/numa_node", 1).write(f"{folder}/local_cpulist", core)
     fault = NOTING_CORES.format(path=tmp_path / "cores")
-    run = node.check("-k", "memory or host-copy", level="standard", fault=fault, SIMULATED_CHIP="GB10")
+    run = node.check(
+        "--accel-ignore=slow", "-k", "memory or host-copy", level="standard", fault=fault, SIMULATED_CHIP="GB10"
+    )
 
     assert run.verdict == "ready", run
     assert 12 << 20 < run.check("memory", "cuda:0")["metrics"]["swept_bytes"] <= 16 << 20
