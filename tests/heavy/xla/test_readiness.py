@@ -80,6 +80,13 @@ def test_crash_of_the_sole_owner_spares_the_other_devices(tmp_path):
     assert "sgd-step" in run.ids("passed", "xla:3")
 
 
+def test_wrong_operation_is_named_after_its_graph_differs(tmp_path):
+    drill = ["-k", "workload", "--accel-devices=0,1", "--accel-inject=op:silu@xla:1"]
+    run = run_check(tmp_path, *QUICK, *drill)
+    assert run.blamed() == {("wrong-result", "xla:1", "hardware")}
+    assert "aten.silu.default" in run.findings()[0]["message"]
+
+
 def test_collective_fault_names_its_rank(tmp_path):
     run = run_check(tmp_path, *QUICK, "-m", "group", "--accel-inject=collective@xla:2")
     assert run.blamed() == {("wrong-result", "xla:2", "hardware")}
