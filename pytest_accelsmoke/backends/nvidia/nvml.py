@@ -143,9 +143,10 @@ class Nvml:
             return int(self.ask("nvmlDeviceGetCurrentClocksThrottleReasons", gpu.handle))
 
     def _lookup(self, name: str) -> Any:
-        if not hasattr(self._bindings, name):
+        found = getattr(self._bindings, name, None)
+        if found is None:
             raise NvmlError(FUNCTION_NOT_FOUND, "nvidia-ml-py is too old")
-        return getattr(self._bindings, name)
+        return found
 
     def _fill(self, function: str, gpu: Gpu, structure: str) -> Any:
         answer = self._lookup(structure)()

@@ -14,11 +14,11 @@ means Not Supported.
 """
 
 import ctypes
+import functools
 import json
 import os
 import time
 import uuid
-from pathlib import Path
 from types import SimpleNamespace
 
 HEALTHY = {
@@ -120,7 +120,13 @@ def _fail(error):
 def _machine():
     if "FAKE_NVML" not in os.environ:
         return {"errors": {"*": "LIBRARY_NOT_FOUND"}}
-    return {"driver": "580.178.04", "gpus": [{}]} | json.loads(Path(os.environ["FAKE_NVML"]).read_text())
+    with open(os.environ["FAKE_NVML"], "rb", buffering=0) as file:  # noqa: PTH123
+        return _parsed(file.read())
+
+
+@functools.lru_cache(maxsize=1)
+def _parsed(content):
+    return {"driver": "580.178.04", "gpus": [{}]} | json.loads(content)
 
 
 def _readings(machine, handle):
