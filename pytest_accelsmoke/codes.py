@@ -53,7 +53,8 @@ CODES = {
     # AMD
     **_each("page-retirement-failed xgmi-down xgmi-errors gpu-reset gpu-page-fault"),
     # TPU
-    **_each("tpu-lock-file"),
+    **_each("tpu-lock-file tpu-chip-count tpu-hugepages tpu-launch-barrier ranks-did-not-start"),
+    **_each("ici-link-down ici-link-degraded ici-link-unsteady"),
     # Ascend
     **_each("cann-missing cann-not-sourced npu-health npu-hot npu-memory-taken"),
     **_each("hccs-down hccs-degraded hccs-errors npu-port-down npu-port-unreachable"),

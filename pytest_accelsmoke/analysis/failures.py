@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from pytest_accelsmoke.analysis.blame import blame_node
 from pytest_accelsmoke.analysis.observations import Failure
 from pytest_accelsmoke.results import Evidence, Finding
+from pytest_accelsmoke.text import one_line
 
 _STUCK_SECONDS = 20.0
 # A compilation that has not ended after this long, though its sibling's has, is no longer merely slow.
 _LONGEST_COMPILATION_SECONDS = 300.0
+_LOG_LINES, _LOG_LINE_CHARACTERS = 8, 300
 _TAKE_IT_OUT = "Take the device out of service and run the vendor's diagnostics."
 _SUSPECT_SOFTWARE = "Compare torch, the vendor's libraries and the job's variables with those of a node that passes."
 REPORT_IT = (
@@ -30,6 +32,20 @@ class Siblings:
 
 def describe(failure: Failure) -> Finding:
     """Return the finding for a failure. It blames the node only where the driver's own message does."""
+    finding = _describe(failure)
+    if not failure.log_tail or finding.blame != "unknown":
+        return finding
+    # The log itself is removed with the run's scratch folder.
+    lines = (one_line(line, _LOG_LINE_CHARACTERS) for line in failure.log_tail.strip().splitlines()[-_LOG_LINES:])
+    fix = "Read the end of the runtime's log in this message (-v shows more), and the kernel log (dmesg)."
+    return replace(
+        finding,
+        message=f"{finding.message}; the runtime's log ends: {' | '.join(lines)}",
+        fix=finding.fix if failure.kind == "hang" else fix,
+    )
+
+
+def _describe(failure: Failure) -> Finding:
     activity, seen, cause = failure.activity, failure.seen, failure.cause
     if failure.kind == "wrong":
         return Finding(
@@ -44,6 +60,9 @@ def describe(failure: Failure) -> Finding:
         return cause
     if failure.limit_hit and not (cause and cause.evidence):
         return job_limit(f"{activity} was stopped by {failure.limit_hit}: {seen}")
+    if failure.needs_more_time and not (cause and cause.evidence):
+        message = f"out of time: {activity} was still starting or compiling after {failure.waited:g} s"
+        return Finding("out-of-time", "fail", "unknown", message, "Run again with a longer --accel-deadline.", "retry")
     if failure.kind in ("hang", "crash"):
         return _describe_silence(failure)
     if cause is not None and cause.code == "device-out-of-memory":
@@ -86,7 +105,7 @@ def evidence_for(failure: Failure, siblings: Siblings) -> Evidence | None:
         return None
     if failure.kind in ("crash", "error"):
         return contrast if failure.came_again else None
-    if failure.kind != "hang":
+    if failure.kind != "hang" or failure.needs_more_time:
         return None
     if failure.may_be_compiling:
         return contrast if failure.waited >= _LONGEST_COMPILATION_SECONDS else None

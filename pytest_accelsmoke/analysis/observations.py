@@ -34,6 +34,10 @@ class Failure:
     waited: float = 0.0
     was_cut_short: bool = False
     may_be_compiling: bool = False
+    # It was starting or compiling, where that is slow, when a limit that the deadline had shortened ran out.
+    needs_more_time: bool = False
+    # The end of the log that the runtime kept for this process, if it failed to start.
+    log_tail: str = ""
     # It came again in a fresh process. None if that was not tried.
     came_again: bool | None = None
     # In a group, the other ranks did their part.

@@ -51,6 +51,8 @@ class Traits:
     kernels: Kernels = field(default_factory=Kernels)
     # What its library cannot run, each with the reason: "broadcast", "ddp", or the id of a check in `test_sharding.py`.
     lacks: Mapping[str, str] = field(default_factory=dict, hash=False)
+    # A copy to another device passes through the host, so its rate says nothing about the link between them.
+    copies_via_host: bool = False
 
 
 @dataclass
@@ -88,7 +90,7 @@ class Rendezvous:
 
 @dataclass(frozen=True)
 class Layout:
-    """How a back end's processes are arranged. Use one of the four below."""
+    """How a back end's processes are arranged. Use one of the five below."""
 
     # Workers are forked from one process that has called `load`. If False, each calls `load` by itself.
     forks_after_load: bool = True
@@ -98,12 +100,16 @@ class Layout:
     groups_need_all_devices: bool = False
     # A worker that has used its device alone cannot join a group, so new workers become the ranks.
     ranks_need_new_workers: bool = False
+    # For a sole owner whose runtime starts slowly. It is started once, by `start_as_rank` in `process_count`
+    # processes together, and every check runs in those. `launch_ranks` is not used.
+    starts_as_ranks: bool = False
 
 
 FORKED = Layout()
 SEPARATE = Layout(forks_after_load=False)
 SEPARATE_WITH_NEW_RANKS = Layout(forks_after_load=False, groups_need_all_devices=True, ranks_need_new_workers=True)
 SOLE_OWNER = Layout(sole_owner=True, groups_need_all_devices=True)
+RANKS_FIRST = Layout(sole_owner=True, groups_need_all_devices=True, starts_as_ranks=True)
 
 
 class Unusable(Exception):
@@ -159,12 +165,23 @@ class Backend(ABC):
         return {}
 
     def worker_variables(self, index: int, count: int) -> dict[str, str]:
-        """Variables to set, before `load`, for the worker of one of `count` devices. Not for a layout that forks."""
+        """Variables to set, before `load`, for the worker of one of `count` devices. Not for a layout that forks.
+
+        With `starts_as_ranks`, they are set after `load`, for one of `count` processes that starts without the others.
+        """
         return {}
 
     def largest_group(self, devices: Sequence[Device], shared: Collection[str]) -> list[Device]:
         """The most of these that its library lets form a group. Other processes use those whose ids are `shared`."""
         return list(devices)
+
+    def process_count(self) -> int:
+        """With `starts_as_ranks`: how many processes the devices are divided among, equally and in order."""
+        return 1
+
+    def rank_variables(self) -> list[dict[str, str]]:
+        """With `starts_as_ranks`: variables to set, after `load`, for each of the processes that start together."""
+        return [{}] * self.process_count()
 
     # In a worker without torch. These only read the host.
 
@@ -250,6 +267,17 @@ class Backend(ABC):
     def launch_ranks(self, run_rank: Callable[[int], None]) -> None:
         """For a sole owner: call the picklable `run_rank(index)` once per device, in forked processes or threads."""
         raise NotImplementedError
+
+    def start_as_rank(self, process: int, count: int) -> list[int]:
+        """With `starts_as_ranks`: start the runtime, and return the rank of each device of this process.
+
+        `discover` then lists only those devices.
+        """
+        raise NotImplementedError
+
+    def health_in_rank(self) -> Inspection | None:
+        """Return the readings that the runtime gives only to a rank. They join those of the device's `health` check."""
+        return None
 
     def rank_device(self, index: int) -> torch.device:
         """The device of the rank that stands for device `index`. A launched rank may know it by another number."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING
 
 from pytest_accelsmoke.checks import compare
@@ -75,5 +76,6 @@ class MemoryTest:
 
 
 def _is_out_of_memory(error: RuntimeError) -> bool:
-    text = str(error).lower()
-    return "out of memory" in text or "resource_exhausted" in text or "OutOfMemory" in type(error).__name__
+    # torch_xla 2.9 leaves the status, RESOURCE_EXHAUSTED, out of its errors.
+    signs = "out of memory|resource_exhausted|attempting to (allocate|reserve) .*that was not possible"
+    return bool(re.search(signs, str(error).lower())) or "OutOfMemory" in type(error).__name__

@@ -1,10 +1,12 @@
 """Finds the devices, or the layer at which they go missing."""
 
+import contextlib
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from pytest_accelsmoke.analysis.failures import describe
 from pytest_accelsmoke.backends.base import Backend, Inventory
-from pytest_accelsmoke.engine import observation
+from pytest_accelsmoke.engine import observation, ranks
 from pytest_accelsmoke.engine.loader import Loader
 from pytest_accelsmoke.process import server
 from pytest_accelsmoke.process.tree import ProcessTree
@@ -25,8 +27,8 @@ class Discovery:
     selected: list[Device] = field(default_factory=list)
     report: Inspection = field(default_factory=Inspection)
     traceback: str = ""
-    # For a sole owner, the worker that now holds the devices.
-    owner: Worker | None = None
+    # For a sole owner, the worker or the ranks that now hold the devices.
+    owner: Worker | ranks.RankProcesses | None = None
 
 
 def discover(loader: Loader, settings: Settings) -> Discovery:
@@ -43,16 +45,28 @@ def discover(loader: Loader, settings: Settings) -> Discovery:
     # Where one process owns all devices, listing them also starts their runtime.
     sole_owner = backend.effective_layout.sole_owner
     limit = settings.check_limit(compiles_first=sole_owner)
+    owner: Worker | ranks.RankProcesses | None = probe if sole_owner else None
     try:
-        inventory = probe.call(calls.discover, backend, settings.devices, limit=limit)
+        if backend.effective_layout.starts_as_ranks:
+            probe.kill()
+            # A job that is still starting holds only some of its devices, and would die if we took the others.
+            layers = look_at_layers(tree, backend, settings, None)
+            if any(finding.blame == "busy" and finding.severity == "fail" for finding in layers.findings):
+                return Discovery(report=layers)
+            inventory, owner = _list_in_ranks(loader, settings)
+        else:
+            inventory = probe.call(calls.discover, backend, settings.devices, limit=limit)
     except WorkerError as error:
         probe.kill()
-        failure = observation.observe("discovery", error, tree.scratch, settings.cuts_limit_short(sole_owner))
+        failure = observation.observe(
+            "discovery", error, tree.scratch, settings.cuts_limit_short(sole_owner), sole_owner
+        )
+        failure = replace(failure, may_be_compiling=False)
         torch_count = 0 if isinstance(error, WorkerRaised) and not failure.limit_hit else None
         layers = look_at_layers(tree, backend, settings, torch_count, has_hung=failure.kind == "hang")
         # A missing device comes before the error that it causes.
         layers.findings.append(observation.judged(failure))
-        return Discovery(report=layers, traceback=error.traceback)
+        return Discovery(report=layers, traceback=observation.failed(failure, error).traceback)
     if not sole_owner:
         # Or the driver would list it as a stranger on the device.
         probe.kill()
@@ -63,11 +77,53 @@ def discover(loader: Loader, settings: Settings) -> Discovery:
         inventory,
         selected,
         look_at_layers(tree, backend, settings, len(inventory.devices)),
-        owner=probe if sole_owner else None,
+        owner=owner,
     )
     found.report.findings += map(observation.from_backend, inventory.findings)
     found.report.findings += _shortfalls(found, settings)
     return found
+
+
+def _list_in_ranks(loader: Loader, settings: Settings) -> tuple[Inventory, ranks.RankProcesses | None]:
+    """Start the ranks and list their devices. If they do not start, the run goes on in workers that start alone."""
+    backend, limit, count = loader.backend, settings.check_limit(True), loader.backend.process_count()
+    started = None
+    try:
+        started = ranks.start_together(loader, limit)
+        return _of_all(started.workers[0].call(calls.discover, backend, None, limit=limit), count), started
+    except WorkerError as error:
+        ranks.end(started.workers if started else [])
+        failure = observation.observe("the start", error, loader.tree.scratch, settings.cuts_limit_short(True), True)
+        first = describe(failure)
+        if first.blame != "unknown" or failure.needs_more_time or (count == 1 and failure.kind == "hang"):
+            raise
+    inventory = _of_all(_list_alone(loader, count, limit), count)
+    message = f"the devices did not start together: {first.message}"
+    inventory.findings.append(replace(first, code="ranks-did-not-start", severity="warn", message=message))
+    return inventory, None
+
+
+def _list_alone(loader: Loader, count: int, limit: float) -> Inventory:
+    """List the devices of the first process, or of the last: one bad device must not stand for all."""
+
+    def ask(process: int) -> Inventory:
+        worker = loader.worker(loader.backend.worker_variables(process, count))
+        try:
+            return worker.call(calls.discover, loader.backend, None, limit=limit)
+        finally:
+            ranks.end([worker])
+
+    with contextlib.suppress(*([WorkerError] if count > 1 else [])):
+        return ask(0)
+    return ask(count - 1)
+
+
+def _of_all(own: Inventory, processes: int) -> Inventory:
+    """Return the devices of so many processes, from those of one."""
+    models = own.devices * processes
+    devices = [replace(one, id=f"{one.id.rpartition(':')[0]}:{index}") for index, one in enumerate(models)]
+    traits = {device.id: own.traits[model.id] for device, model in zip(devices, models, strict=True)}
+    return replace(own, devices=devices, traits=traits)
 
 
 def look_at_layers(

@@ -12,6 +12,7 @@ from typing import Any
 
 from pytest_accelsmoke.backends.base import Rendezvous
 from pytest_accelsmoke.engine import observation
+from pytest_accelsmoke.engine.health import read_in_ranks
 from pytest_accelsmoke.engine.pool import WorkerPool
 from pytest_accelsmoke.process.channel import Channel
 from pytest_accelsmoke.process.threads import Task, in_parallel
@@ -76,6 +77,13 @@ class Group:
             )
             for position, device in enumerate(members)
         }
+        # As torch.distributed numbers them.
+        self._numbers = {name: membership.rendezvous.rank for name, membership in self._memberships.items()}
+
+    @property
+    def leaders(self) -> set[str]:
+        """The devices whose ranks have duties of their own: rank 0, and the first of this node."""
+        return {self.members[0].id, *(name for name, number in self._numbers.items() if number == 0)}
 
     @property
     def first_limit(self) -> float:
@@ -130,8 +138,33 @@ class Group:
         if self._launcher is not None:
             for worker in self._ranks.values():
                 worker.wait_until_gone(_SECONDS_TO_LEAVE)
+        if self._ranks and self._pool.layout.starts_as_ranks:
+            self._pool.release(self.members)
+            self._ranks = {}
+
+    def read_health(self) -> None:
+        """Have each rank read what its runtime tells of the device's health."""
+        if self.is_usable and self._ranks and not read_in_ranks(self._pool, self._ranks):
+            self.stop()
+
+    def _take_ranks(self) -> dict[str, Worker]:
+        """Return the pool's workers, with a thread for each device where one has several."""
+        try:
+            numbers = self._pool.ranks(self.first_limit).numbers
+        except WorkerError as error:
+            # They wait for each other, so a start that hangs shows no device to be stuck.
+            error.waits = "peers" if error.waits == "start" else error.waits
+            raise
+        self._numbers = {device.id: numbers[device.index] for device in self.members}
+        ranks = {}
+        for first, *others in self._pool.by_process(self.members):
+            worker = ranks[first.id] = self._pool.worker(first)
+            ranks |= {device.id: worker.thread(self._node.limit) for device in others}
+        return ranks
 
     def _start(self) -> dict[str, Worker]:
+        if self._pool.layout.starts_as_ranks:
+            return self._take_ranks()
         if self._pool.layout.sole_owner or self._pool.layout.ranks_need_new_workers:
             self._pool.release(self._node.devices)
         workers = self._launch() if self._pool.layout.sole_owner else in_parallel(self._pool.worker, self.members)
@@ -189,8 +222,8 @@ class Group:
     def _blamed_sender(self, wrong: dict[str, WorkerRaised]) -> dict[str, WorkerError]:
         """If every other rank got a wrong part from the same one, that one is at fault."""
         votes = Counter(error.details.get("sender") for error in wrong.values())
-        for name, membership in self._memberships.items():
-            if votes[membership.rendezvous.rank] >= max(2, len(self.members) - 1):
+        for name, number in self._numbers.items():
+            if votes[number] >= max(2, len(self.members) - 1):
                 return {name: next(iter(wrong.values()))}
         return {}
 

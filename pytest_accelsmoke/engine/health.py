@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from pytest_accelsmoke.engine.pool import WorkerPool
 from pytest_accelsmoke.host.readings import DeviceFacts, Monitor, Sample
 from pytest_accelsmoke.host.survey import Survey
 from pytest_accelsmoke.process import server
-from pytest_accelsmoke.process.threads import Task
+from pytest_accelsmoke.process.threads import Task, in_parallel
 from pytest_accelsmoke.process.tree import ProcessTree
 from pytest_accelsmoke.process.worker import Worker, WorkerError
 from pytest_accelsmoke.results import Device, Inspection
@@ -34,6 +34,7 @@ class Health:
         self._answers = True
         self._finished = threading.Event()
         self._sampling: Task[None] | None = None
+        self._from_ranks: Mapping[str, Inspection] = {}
         self.samples: dict[str, list[Sample]] = {}
         self._opening = Task(self._open)
 
@@ -65,6 +66,7 @@ class Health:
         return bool(facts.holders or facts.unlisted_use)
 
     def watch(self, pool: WorkerPool) -> None:
+        self._from_ranks = pool.readings
         if self._settings.level != "quick":
             self._sampling = Task(self._sample_under_load, pool)
 
@@ -75,7 +77,10 @@ class Health:
             self._sampling.result()
         for device in devices:
             job = Job(check_named("health"), device.id)
-            if after := self._ask(device, _ask_monitor, "health_under_load", device, self.samples.get(device.id, [])):
+            after = self._ask(device, _ask_monitor, "health_under_load", device, self.samples.get(device.id, []))
+            if in_rank := self._from_ranks.get(device.id):
+                after = Survey().include(replace(after or Inspection(), not_checked=[])).include(in_rank)
+            if after:
                 before = self._results.get(job, Result("passed"))
                 both = Survey([*before.findings], [*before.not_checked], before.stack, before.metrics).include(after)
                 self._results[job] = replace(Result.of(both, before.seconds), limit=self._limit)
@@ -115,6 +120,25 @@ class Health:
             earlier = self._results[job].findings if job in self._results else []
             self._results[job] = replace(result, findings=result.findings + earlier)
             return None
+
+
+def read_in_ranks(pool: WorkerPool, ranks: Mapping[str, Worker]) -> bool:
+    """Keep in the pool what each device's rank can read. Returns False if that has cost a worker."""
+    backend = pool.node.backend
+    if type(backend).health_in_rank is Backend.health_in_rank:
+        return True
+
+    def read(device: str) -> bool:
+        try:
+            if found := ranks[device].call(backend.health_in_rank, limit=pool.node.settings.check_limit(False)):
+                pool.readings[device] = found
+        except WorkerError as error:
+            # A monitoring library that breaks says nothing about the device.
+            pool.readings.setdefault(device, Inspection(not_checked=[f"the runtime's own health readings: {error}"]))
+            return False
+        return True
+
+    return all(in_parallel(read, ranks))
 
 
 def _open_monitor(backend: Backend) -> None:

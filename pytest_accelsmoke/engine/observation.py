@@ -1,5 +1,6 @@
 """Gathers what can be known of a call that went wrong: its logs, the catalogue's view, and the job's limits."""
 
+import contextlib
 import re
 import signal
 import traceback
@@ -50,9 +51,12 @@ def observe(
         # gloo, for one, crashes without a word when it cannot start a thread.
         hit = hit or thread_limit(_THREADS_OF_A_WORKER)
     base = replace(base, cause=cause, limit_hit=hit, limit_near=tight_limit())
+    if error.waits == "start" or (cause and _is_broad(cause)):
+        base = replace(base, log_tail=_own_log(error.pid, scratch))
     if isinstance(error, WorkerHung):
         hit = "a signal that suspended its worker" if error.was_stopped else hit
         compiling = compiles and error.was_busy
+        base = replace(base, needs_more_time=is_cut_short and compiles and (compiling or error.waits == "start"))
         return replace(
             base, kind="hang", limit_hit=hit, waited=error.limit, was_cut_short=is_cut_short, may_be_compiling=compiling
         )
@@ -72,6 +76,7 @@ def observe(
 
 def failed(failure: Failure, error: WorkerError, device: str | None = None, seconds: float = 0.0) -> Result:
     trace = error.traceback + (f"\nThe worker's output:\n{error.output}" if error.output.strip() else "")
+    trace += f"\nThe runtime's log:\n{failure.log_tail}" if failure.log_tail else ""
     finding = replace(failures.describe(failure), device=device)
     return Result("failed", seconds, findings=[finding], traceback=trace, failure=failure, is_binding=True)
 
@@ -121,10 +126,15 @@ def root_cause(error: WorkerError, scratch: Path) -> Finding | None:
     """The catalogue's best match in the exception, the worker's output and the vendor's logs."""
     from pytest_accelsmoke.diagnosis.matcher import diagnose, is_symptom
 
-    for text in (_exception_text(error), error.output, "\n".join(_vendor_logs(scratch))):
-        if causes := [finding for finding in diagnose(text) if not is_symptom(finding.code)]:
-            return causes[0]
-    return None
+    def best(text: str) -> Finding | None:
+        return next((finding for finding in diagnose(text) if not is_symptom(finding.code)), None)
+
+    cause = best(_exception_text(error)) or best(error.output)
+    if cause is None or _is_broad(cause):
+        # A broad error leaves its reason to the log. Only this process's own is sure to be about this error.
+        logged = best(_own_log(error.pid, scratch))
+        cause = logged if logged and (cause is None or not _is_broad(logged)) else cause
+    return cause or best("\n".join(_vendor_logs(scratch)))
 
 
 def only_follows_a_peer(error: WorkerError) -> bool:
@@ -157,6 +167,19 @@ def _exception_text(error: WorkerError) -> str:
         return ""
     # The messages of the whole chain, without the source lines, in which a library may quote any error.
     return "\n".join(line for line in error.traceback.splitlines() if not line.startswith("  ")) + f"\n{error}"
+
+
+def _is_broad(finding: Finding) -> bool:
+    from pytest_accelsmoke.diagnosis.catalogue import causes
+
+    return finding.code in causes() and causes()[finding.code].role == "broad"
+
+
+def _own_log(pid: int, scratch: Path) -> str:
+    """Return the end of a process's log, from a library that names it as glog does. libtpu is one."""
+    with contextlib.suppress(OSError):
+        return "".join(map(read_tail, sorted(scratch.glob(f"*/*.log.INFO.*.{pid}"))))
+    return ""
 
 
 def _vendor_logs(scratch: Path) -> Iterator[str]:

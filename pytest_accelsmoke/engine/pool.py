@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import groupby
 
 from pytest_accelsmoke.analysis.failures import busy
 from pytest_accelsmoke.analysis.observations import Result
@@ -12,24 +13,31 @@ from pytest_accelsmoke.checks.suite import Job
 from pytest_accelsmoke.engine import observation
 from pytest_accelsmoke.engine.loader import Loader
 from pytest_accelsmoke.engine.node import Node
+from pytest_accelsmoke.engine.ranks import SECONDS_TO_RELEASE_A_DEVICE, RankProcesses, start_together
 from pytest_accelsmoke.process.worker import Worker, WorkerError
-from pytest_accelsmoke.results import Device
+from pytest_accelsmoke.results import Device, Inspection
 from pytest_accelsmoke.worker import calls
 from pytest_accelsmoke.worker.assignment import Assignment
 
-_SECONDS_TO_RELEASE_A_DEVICE = 10.0
 _log = logging.getLogger(__name__)
 
 
 class WorkerPool:
-    def __init__(self, node: Node, loader: Loader, owner: Worker | None = None) -> None:
-        """`owner` is the worker that listed the devices, for a back end in which it now owns them all."""
+    def __init__(self, node: Node, loader: Loader, owner: Worker | RankProcesses | None = None) -> None:
+        """`owner` has listed the devices, for a back end in which it now owns them all."""
         self.node, self.loader = node, loader
         self.layout = node.backend.effective_layout
         # The devices that another process is using, and the check that each device is running now.
         self.shared: set[str] = set()
         self.running: dict[str, Job] = {}
-        self._workers = {"all": owner} if owner else {}
+        # What the ranks have read of each device's health.
+        self.readings: dict[str, Inspection] = {}
+        self._process_count = node.backend.process_count()
+        self._has_one_owner = self.layout.sole_owner and not self.layout.starts_as_ranks
+        self._ranks: RankProcesses | None = None
+        self._workers = {0: owner} if isinstance(owner, Worker) else {}
+        if isinstance(owner, RankProcesses):
+            self._ranks, self._workers = owner, dict(enumerate(owner.workers))
 
     def assignment(self, device: Device, peers: Sequence[Device] = ()) -> Assignment:
         settings, traits = self.node.settings, self.node.inventory.traits[device.id]
@@ -52,9 +60,31 @@ class WorkerPool:
         """Return the device's worker, started if there is none or the last one has ended."""
         if not self.has_worker(device):
             self.release([device])
-            variables = self.node.backend.worker_variables(device.index, len(self.node.inventory.devices))
+            variables = self._variables(device)
             self._workers[self._owner(device)] = self.loader.worker_for_checks(variables)
         return self._workers[self._owner(device)]
+
+    def by_process(self, devices: Sequence[Device]) -> list[list[Device]]:
+        """Divide the devices by their workers. Those of one take turns, so that a crash or a hang has one cause."""
+        return [list(together) for _, together in groupby(devices, self._owner)]
+
+    @property
+    def has_ranks(self) -> bool:
+        """Whether the workers started together, and none has been lost since."""
+        return self._ranks is not None and self._ranks.are_whole
+
+    def ranks(self, limit: float) -> RankProcesses:
+        """Return workers that started together: the present ones, or else new ones in their place."""
+        if self._ranks is None or not self.has_ranks:
+            self.release(self.node.inventory.devices)
+            self._ranks = start_together(self.loader, limit)
+            self._workers = dict(enumerate(self._ranks.workers))
+        return self._ranks
+
+    def give_all_to_one_worker(self) -> None:
+        if not self._has_one_owner:
+            self.release(self.node.inventory.devices)
+            self._has_one_owner = True
 
     def has_worker(self, device: Device) -> bool:
         worker = self._workers.get(self._owner(device))
@@ -68,10 +98,10 @@ class WorkerPool:
         """End these devices' workers, and wait until the devices are free."""
         workers = [worker for device in devices if (worker := self._workers.pop(self._owner(device), None))]
         for worker in workers:
-            worker.kill()
+            self._lose(worker)
         frees_at_once = all(traits.is_host for traits in self.node.inventory.traits.values())
         for worker in workers:
-            worker.wait_until_gone(0 if frees_at_once else _SECONDS_TO_RELEASE_A_DEVICE)
+            worker.wait_until_gone(0 if frees_at_once else SECONDS_TO_RELEASE_A_DEVICE)
 
     def run(
         self,
@@ -91,8 +121,9 @@ class WorkerPool:
             result: Result = worker.call(calls.execute, "run_on_device", job, assignment, limit=limit)
             return replace(result, seconds=time.monotonic() - began, limit=limit)
         except WorkerError as error:
-            if worker is not None and observation.spoils_the_worker(error):
-                worker.kill()
+            if worker is not None and observation.spoils_the_worker(error) and self._lose(worker, error):
+                # The loss of one rank may take the others with it. A worker that starts alone depends on none.
+                return self.run(job, device, peers, holder, scrutiny)
             return self.failed(job, error, time.monotonic() - began)
         finally:
             self.running.pop(device.id, None)
@@ -112,5 +143,20 @@ class WorkerPool:
             return replace(result, findings=[busy(f"the device is busy: {result.findings[0].message}", job.device)])
         return result
 
-    def _owner(self, device: Device) -> str:
-        return "all" if self.layout.sole_owner else device.id
+    def _lose(self, worker: Worker, error: WorkerError | None = None) -> bool:
+        """Kill a worker. Returns whether its error may only follow from the loss of another rank."""
+        follows = self._ranks is not None and self._ranks.lose(worker, error)
+        worker.kill()
+        return follows
+
+    def _variables(self, device: Device) -> dict[str, str]:
+        if not self.layout.starts_as_ranks:
+            return self.node.backend.worker_variables(device.index, len(self.node.inventory.devices))
+        return (
+            {} if self._has_one_owner else self.node.backend.worker_variables(self._owner(device), self._process_count)
+        )
+
+    def _owner(self, device: Device) -> int:
+        if not self.layout.sole_owner:
+            return device.index
+        return 0 if self._has_one_owner else device.index * self._process_count // len(self.node.inventory.devices)

@@ -17,6 +17,7 @@ from pytest_accelsmoke.engine import observation, occupancy
 from pytest_accelsmoke.engine.events import Report
 from pytest_accelsmoke.engine.group import Group
 from pytest_accelsmoke.engine.group_checks import peer_set, run_in_group, run_in_pair
+from pytest_accelsmoke.engine.health import read_in_ranks
 from pytest_accelsmoke.engine.judging import judge_siblings
 from pytest_accelsmoke.engine.pool import WorkerPool
 from pytest_accelsmoke.engine.record import siblings_of
@@ -58,7 +59,7 @@ class Schedule:
         self._judge_rates(bundled, lambda job: pool.run(job, node.device(job.device)))
         # A sole owner holds every device now, and must be gone before the ranks start.
         phases = [self._run_in_pairs, self._run_in_groups]
-        for phase in phases if pool.layout.sole_owner else reversed(phases):
+        for phase in phases if pool.layout.sole_owner and not pool.layout.starts_as_ranks else reversed(phases):
             phase()
         if replays:
             # The user's code must neither meet what the checks have left in a process, nor leave anything for others.
@@ -68,7 +69,8 @@ class Schedule:
             pool.release(node.devices)
 
     def _on_each(self, function: Callable[[Device], T], devices: list[Device]) -> list[T]:
-        return list(map(function, devices)) if self._pool.layout.sole_owner else in_parallel(function, devices)
+        by_process = in_parallel(lambda together: list(map(function, together)), self._pool.by_process(devices))
+        return [value for values in by_process for value in values]
 
     def _judge_traces(self, jobs: list[Job]) -> None:
         for check in dict.fromkeys(job.check for job in jobs if job.check.is_judged):
@@ -123,6 +125,8 @@ class Schedule:
         # One worker opens all devices. One for each would open them all as many times, and in exclusive mode none.
         if not pool.layout.sole_owner:
             pool.release(members[1:])
+        elif any(map(self._applies, jobs)):
+            pool.give_all_to_one_worker()
 
         def run(job: Job) -> Result:
             together = peer_set(node.backend, members, node.device(job.device))
@@ -148,6 +152,11 @@ class Schedule:
 
     def _run_in_groups(self) -> None:
         group: Group | None = None
+        if self._pool.has_ranks and self._node.devices:
+            # Also now, since a dead link would end the ranks before they could tell of it.
+            workers = {device.id: self._pool.worker(device) for device in self._node.devices}
+            if not read_in_ranks(self._pool, workers):
+                self._pool.release(self._node.devices)
         for _, same_check in groupby(self._of_scope("group"), key=lambda job: job.id):
             jobs = {str(job.device): job for job in same_check}
             members = self._group_members(jobs)
@@ -162,6 +171,7 @@ class Schedule:
             self._leave(group)
 
     def _leave(self, group: Group) -> None:
+        group.read_health()
         for device, error in group.leave().items():
             finding = observation.judged(
                 observation.observe("leaving the process group", error, self._pool.loader.tree.scratch)
@@ -186,7 +196,7 @@ class Schedule:
 
     def _run_in_group(self, group: Group, jobs: dict[str, Job]) -> None:
         results = run_in_group(self._pool, group, jobs)
-        for device, result in (results | self._try_again_in_group(group.members, jobs, results)).items():
+        for device, result in (results | self._try_again_in_group(group, jobs, results)).items():
             self._add(jobs[device], result)
         if not group.is_usable and all(result.outcome == "failed" for result in results.values()):
             self._skip(self._of_scope("group"), Result.not_run("the group failed as a whole"))
@@ -201,13 +211,12 @@ class Schedule:
 
         self._judge_rates(jobs.values(), measure)
 
-    def _try_again_in_group(
-        self, members: list[Device], jobs: dict[str, Job], results: dict[str, Result]
-    ) -> dict[str, Result]:
+    def _try_again_in_group(self, first: Group, jobs: dict[str, Job], results: dict[str, Result]) -> dict[str, Result]:
+        members = first.members
         suspects = [
             name for name, one in results.items() if _needs_second_try(one) and one.failure and one.failure.stands_out
         ]
-        if members[0].id in suspects:
+        if first.leaders.intersection(suspects):
             # Rank 0 has duties of its own, so its failure is the device's only if it follows it to another rank.
             members = [] if self._pool.layout.groups_need_all_devices else [*members[1:], members[0]]
         if not suspects or not members:
@@ -260,6 +269,10 @@ class Schedule:
             return "a slice of a device has no links to others"
         if job.check.scope == "peers" and not traits.reaches_peers:
             return "a process of this back end holds only one device"
+        if job.check.scope == "peers" and job.check.takes_whole_device and traits.copies_via_host:
+            return "a copy between devices passes through the host here"
+        if job.check.scope == "peers" and self._pool.layout.starts_as_ranks and self._node.settings.level != "deep":
+            return "it takes a second start of the runtime, which only the deep level spends"
         if not job.check.runs_under_drill and self._pool.assignment(device).faults:
             return "it does not run under a drill"
         return None

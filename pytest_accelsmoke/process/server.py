@@ -54,6 +54,12 @@ def serve(channel: Channel) -> None:
                 channel.send(describe(error))
 
 
+def serve_in_thread() -> None:
+    """Serve the descriptor that came with this call."""
+    channel = Channel(socket.socket(fileno=current_channel().descriptors[0]))
+    threading.Thread(target=serve, args=(channel,), daemon=True).start()
+
+
 def describe(error: BaseException) -> Raised:
     text = "".join(traceback.format_exception_only(error)).strip()
     kinds = tuple(kind.__name__ for kind in type(error).__mro__)

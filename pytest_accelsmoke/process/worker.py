@@ -33,7 +33,7 @@ class WorkerError(Exception):
 
     def __init__(self, worker: "Worker", text: str, traceback: str) -> None:
         super().__init__(text)
-        self.step, self.waits = worker.step, worker.waits
+        self.pid, self.step, self.waits = worker.pid, worker.step, worker.waits
         self.moment = time.monotonic()
         self.traceback = traceback
         self.output = worker.recent_output()
@@ -104,6 +104,14 @@ class Worker:
                 channel.close()
                 raise
         return Worker(channel, pid, log_stem, self)
+
+    def thread(self, limit: float | None = None) -> "Worker":
+        """A new thread of this worker, which takes calls of its own. Killing either kills both."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            thread = Worker(Channel(ours), self.pid, self.log_stem, self._parent)
+            self._request(Call(server.serve_in_thread, ()), [theirs.fileno()], limit)
+        return thread
 
     def kill(self) -> None:
         if self.alive:

@@ -29,6 +29,11 @@ def execute(name: str, *arguments: Any) -> Any:
     return function(*arguments)
 
 
+def start_as_rank(backend: Backend, process: int, count: int) -> list[int]:
+    server.step("starting the runtime", "start")
+    return backend.start_as_rank(process, count)
+
+
 def launch_ranks(backend: Backend) -> None:
     """Have the vendor's launcher start the ranks. Each then serves one of the channels that this worker was given."""
     backend.launch_ranks(_serve_as_rank)

@@ -34,7 +34,8 @@ def test_it_is_not_imported_on_a_machine_with_no_chip(monkeypatch, tmp_path):
 
 def test_a_worker_gets_only_a_chip_that_the_job_was_given(monkeypatch):
     monkeypatch.setenv("TPU_VISIBLE_DEVICES", "2,3")
-    assert set(torchtpu.TorchTpuBackend().worker_variables(1, 2).values()) == {"3"}
+    variables = torchtpu.TorchTpuBackend().worker_variables(1, 2)
+    assert (variables["TPU_VISIBLE_DEVICES"], variables["TPU_VISIBLE_CHIPS"]) == ("3", "3")
 
 
 def test_a_host_that_is_checked_alone_forgets_its_slice(monkeypatch, tmp_path):

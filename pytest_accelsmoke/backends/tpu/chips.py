@@ -30,6 +30,8 @@ class TpuChip:
     # The HBM of each of its devices.
     memory_bytes: int | None
     devices_per_chip: int
+    # How many PCI functions it has on the bus.
+    functions: int = 1
 
     @property
     def node(self) -> str | None:
@@ -42,10 +44,12 @@ def tpu_chips() -> list[TpuChip]:
         functions = list(group)
         generation, gibibytes, devices = _tpu_model(functions[0])
         nodes = (_tpu_node(function, position=len(chips)) for function in functions)
+        memory = gibibytes * 2**30 or None
         chips.append(
-            TpuChip(generation, functions[0].address, tuple(filter(None, nodes)), gibibytes * 2**30 or None, devices)
+            TpuChip(generation, functions[0].address, tuple(filter(None, nodes)), memory, devices, len(functions))
         )
-    return chips
+    # Google's tpu-info numbers the chips by their nodes, which need not follow their addresses.
+    return sorted(chips, key=lambda chip: (len(chip.nodes[0]), chip.nodes[0])) if all(c.nodes for c in chips) else chips
 
 
 def _is_tpu(function: pci.Function) -> bool:

@@ -16,8 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from pytest_accelsmoke.backends.base import SEPARATE_WITH_NEW_RANKS, Inventory, Rendezvous, Traits, Unusable
 from pytest_accelsmoke.backends.tpu.base import ALONE, LAZY_LACKS, TPU_KERNELS, TpuHostBackend
-from pytest_accelsmoke.backends.tpu.chips import tpu_chips
-from pytest_accelsmoke.backends.tpu.variables import one_host_variables
+from pytest_accelsmoke.backends.tpu.variables import libtpu_variables, one_chip_variables, visibility_variables
 from pytest_accelsmoke.results import Device, Finding
 
 if TYPE_CHECKING:
@@ -54,13 +53,12 @@ class TorchTpuBackend(TpuHostBackend):
     def variables(self, scratch: Path, alone: bool) -> dict[str, str | None]:
         removed = ("TORCH_DEVICE_BACKEND_AUTOLOAD", *(_OTHER_HOSTS if alone else ()))
         variables: dict[str, str | None] = {name: None for name in removed if name in os.environ}
-        if alone and (chips := tpu_chips()):
-            variables |= one_host_variables(chips)
-        return variables | {"TPU_LOG_DIR": str(scratch / "tpu_logs")}
+        return variables | libtpu_variables(self._share, os.environ, scratch, alone)
 
     def worker_variables(self, index: int, count: int) -> dict[str, str]:
-        chip = str(_chips_given(count)[index] if _visibility_list() else index)
-        return {"TPU_VISIBLE_DEVICES": chip, "TPU_VISIBLE_CHIPS": chip}
+        """TorchTPU overwrites the bounds in a rank, and leaves them as they are in a process that starts alone."""
+        chip = _chips_given(count)[index] if _visibility_list() else index
+        return one_chip_variables(self._share) | visibility_variables(chip)
 
     def load(self) -> None:
         import torch  # noqa: F401

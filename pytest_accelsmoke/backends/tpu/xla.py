@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import socket
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pytest_accelsmoke.analysis.trace import Kernels
-from pytest_accelsmoke.backends.base import SOLE_OWNER, Inventory, Rendezvous, Traits, Unusable
+from pytest_accelsmoke.backends.base import RANKS_FIRST, Inventory, Rendezvous, Traits, Unusable
 from pytest_accelsmoke.backends.cpu import loopback_for_gloo
 from pytest_accelsmoke.backends.tpu.base import ALONE, LAZY_LACKS, TPU_KERNELS, TpuHostBackend
 from pytest_accelsmoke.backends.tpu.chips import tpu_chips
-from pytest_accelsmoke.backends.tpu.variables import one_host_variables
+from pytest_accelsmoke.backends.tpu.job_variables import judge_for_torch_xla
+from pytest_accelsmoke.backends.tpu.share import Slot, job_share
+from pytest_accelsmoke.backends.tpu.variables import libtpu_variables, one_chip_variables, visibility_variables
 from pytest_accelsmoke.host.survey import Survey
 from pytest_accelsmoke.host.variables import ARITHMETIC, INVALID, SLOW, Switch, variable_finding
 from pytest_accelsmoke.results import Device, Finding, Inspection
@@ -25,7 +27,9 @@ from pytest_accelsmoke.results import Device, Finding, Inspection
 if TYPE_CHECKING:
     import torch
 
-_TRAITS = Traits(("fp32", "bf16"), compiles_first=True, compiler="openxla", is_lazy=True, lacks=LAZY_LACKS)
+_TRAITS = Traits(
+    ("fp32", "bf16"), compiles_first=True, compiler="openxla", is_lazy=True, lacks=LAZY_LACKS, copies_via_host=True
+)
 # Another runtime, such as a GPU's, may use atomics.
 _OTHER_TRAITS = replace(
     _TRAITS, matmul_rounding="bf16", convolution_rounding="bf16", kernels=Kernels(accuracy="bfloat16")
@@ -49,7 +53,7 @@ class XlaBackend(TpuHostBackend):
     device_type = "xla"
     collective_library = "xla"
     install_command = "pip install 'torch==2.9.*' 'torch_xla==2.9.*'"
-    layout = SOLE_OWNER
+    layout = RANKS_FIRST
     switches = (
         Switch("XLA_USE_BF16", ARITHMETIC, "stores fp32 tensors as bf16"),
         Switch("XLA_DOWNCAST_BF16", ARITHMETIC, "stores fp32 tensors as bf16"),
@@ -59,19 +63,23 @@ class XlaBackend(TpuHostBackend):
     )
 
     def __init__(self) -> None:
+        super().__init__()
         # Read now: importing torch_xla sets the variable when it falls back.
         self._cpu_was_asked_for = _chosen_runtime() == "CPU"
+        # Each takes a process of its own. Any other runtime has all of its devices in one.
+        self._slots: list[Slot] = self._share.slots if _chosen_runtime() in ("", "TPU") else []
 
     def inspect_variables(self, environ: Mapping[str, str]) -> Inspection:
-        return Survey().report(_judge_pjrt_device(self.kind, environ)).include(super().inspect_variables(environ))
+        survey = Survey().report(_judge_pjrt_device(self.kind, environ))
+        if (share := job_share(environ)).on_bus and environ.get("PJRT_DEVICE", "TPU") == "TPU":
+            survey.findings += judge_for_torch_xla(share, environ)
+        return survey.include(super().inspect_variables(environ))
 
     def variables(self, scratch: Path, alone: bool) -> dict[str, str | None]:
         # Under SPMD all devices hide behind `xla:0`, and none could be checked by itself.
         variables: dict[str, str | None] = {"XLA_USE_SPMD": None} if "XLA_USE_SPMD" in os.environ else {}
-        if chips := tpu_chips():
-            variables["TPU_LOG_DIR"] = str(scratch / "tpu_logs")
-            if alone:
-                variables |= one_host_variables(chips)
+        if self._share.on_bus:
+            variables |= libtpu_variables(self._share, os.environ, scratch, alone)
         if _chosen_runtime() == "CPU":
             # A collective takes a thread for each rank, and waits for ever if the pool has fewer.
             devices = os.environ.get("CPU_NUM_DEVICES", "")
@@ -81,10 +89,27 @@ class XlaBackend(TpuHostBackend):
             variables |= loopback_for_gloo()
         return variables
 
+    def process_count(self) -> int:
+        return len(self._slots) or 1
+
+    def rank_variables(self) -> list[dict[str, str]]:
+        """torch_xla would number the chips from 0, and let an inherited list of them win in every rank."""
+        variables = [visibility_variables(slot.number) for slot in self._slots]
+        if not self._share.is_whole_host:
+            # A job on the other chips listens on the usual ports.
+            ports = _free_ports(len(variables))
+            addresses = ",".join(f"localhost:{port}" for port in ports)
+            for own, port in zip(variables, ports, strict=True):
+                own |= {"TPU_PROCESS_ADDRESSES": addresses, "TPU_PROCESS_PORT": str(port)}
+        return variables or [{}]
+
+    def worker_variables(self, index: int, count: int) -> dict[str, str]:
+        return one_chip_variables(self._share) | visibility_variables(self._slots[index].number) if self._slots else {}
+
     def load(self) -> None:
+        import torch_xla._internal.pjrt
         import torch_xla.debug.metrics
-        import torch_xla.distributed.xla_backend
-        import torch_xla.distributed.xla_multiprocessing  # noqa: F401
+        import torch_xla.distributed.xla_backend  # noqa: F401
 
     def inherited_device_state(self) -> bool:
         import torch_xla
@@ -114,16 +139,17 @@ class XlaBackend(TpuHostBackend):
             fix = "On a TPU VM, pip install 'torch_xla[tpu]'. To check the CPU runtime itself, set PJRT_DEVICE=CPU."
             raise Unusable(Finding("cpu-fallback", "fail", "environment", message, fix, "configure"))
 
+    def device(self, index: int) -> torch.device:
+        import torch_xla
+
+        # A process numbers its own devices from 0, and all processes have equally many.
+        own: list[torch.device] = torch_xla.devices()
+        return own[index % len(own)]
+
     def activate(self, index: int) -> torch.device:
         import torch_xla
 
-        device: torch.device = torch_xla.device(index)
-        return device
-
-    def rank_device(self, index: int) -> torch.device:
-        import torch_xla
-
-        device: torch.device = torch_xla.device()
+        device: torch.device = torch_xla.device(self.device(index).index)
         return device
 
     def dispatch(self, device: torch.device) -> None:
@@ -160,23 +186,40 @@ class XlaBackend(TpuHostBackend):
         yield operations
         operations += [name for name, count in counts().items() if count != before.get(name)]
 
-    def launch_ranks(self, run_rank: Callable[[int], None]) -> None:
-        import torch_xla.distributed.xla_multiprocessing as xmp
+    def health_in_rank(self) -> Inspection | None:
+        return super().health_in_rank() if self._slots else None
 
-        if os.environ.get("TPU_WORKER_HOSTNAMES") == "localhost" or not tpu_chips():
-            with socket.socket() as probe:
-                probe.bind(("127.0.0.1", 0))
-                os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(probe.getsockname()[1]))
-        # `torch_xla.launch` calls this, but exists only from 2.5. Forking saves each rank the imports.
-        xmp.spawn(functools.partial(_run_local_rank, run_rank), start_method="fork")
+    def start_as_rank(self, process: int, count: int) -> list[int]:
+        """Do what `torch_xla.launch` and torchrun's ranks do. The launcher itself would lose all errors but one."""
+        import torch_xla
+        import torch_xla.runtime as xr
+        from torch_xla._internal import pjrt
+
+        if self._slots and _is_alone() and not self._share.is_whole_host:
+            # torch_xla takes a v2's or v3's host to have four chips, and a 7x's rank to have a twin.
+            halves = f",{count // self._share.chip_count}" if self._share.generation == "7x" else ""
+            os.environ["TPU_PROCESS_BOUNDS"] = os.environ["TPU_CHIPS_PER_HOST_BOUNDS"] + halves
+        pjrt.initialize_multiprocess(process, count)
+        ranks = []
+        for index in range(len(torch_xla.devices())):
+            self.activate(index)
+            ranks.append(xr.global_ordinal())
+        return ranks
 
     def join_group(self, device: torch.device, rendezvous: Rendezvous) -> None:
         import torch.distributed as dist
         import torch_xla
+        import torch_xla.runtime as xr
 
         if len(torch_xla.devices()) > 1:
             _give_each_thread_a_group()
-        dist.init_process_group("xla", init_method="xla://")
+        if self._slots and not _is_alone():
+            dist.init_process_group("xla", init_method="xla://")
+        else:
+            # As `xla://` does, but for its store's fixed port, which a job on the other chips may have.
+            place = {"rank": xr.global_ordinal(), "world_size": xr.world_size()}
+            timeout = timedelta(seconds=rendezvous.timeout)
+            dist.init_process_group("xla", store=rendezvous.store(), timeout=timeout, **place)
 
     def ddp_options(self, device: torch.device) -> dict[str, Any]:
         import inspect
@@ -240,10 +283,13 @@ def _wait_for(device: torch.device) -> None:
     xm.wait_device_ops(xm.xla_real_devices([str(device)]))
 
 
-def _run_local_rank(run_rank: Callable[[int], None], global_ordinal: int) -> None:
-    import torch_xla.runtime as xr
+def _is_alone() -> bool:
+    return os.environ.get("TPU_WORKER_HOSTNAMES") == "localhost"
 
-    run_rank(xr.local_ordinal())
+
+def _free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 def _give_each_thread_a_group() -> None:

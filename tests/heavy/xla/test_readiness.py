@@ -87,6 +87,12 @@ def test_wrong_operation_is_named_after_its_graph_differs(tmp_path):
     assert "aten.silu.default" in run.findings()[0]["message"]
 
 
+def test_hang_that_holds_the_gil_is_named_though_the_devices_share_a_process(tmp_path):
+    run = run_check(tmp_path, *QUICK, "-k", "matmul-fp32", "--accel-inject=hang@xla:2", "--accel-timeout=20")
+    assert run.blamed() == {("hang", "xla:2", "system")}
+    assert "matmul-fp32" in run.ids("passed", "xla:3")
+
+
 def test_collective_fault_names_its_rank(tmp_path):
     run = run_check(tmp_path, *QUICK, "-m", "group", "--accel-inject=collective@xla:2")
     assert run.blamed() == {("wrong-result", "xla:2", "hardware")}

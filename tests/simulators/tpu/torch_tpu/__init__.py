@@ -5,11 +5,11 @@ It reads the variables of core/simulated_device/__init__.py, with 4 chips by def
 - fp32 products are rounded to bf16.
 - A process has one chip, and always calls it `tpu:0`. TPU_VISIBLE_DEVICES chooses it, or else LOCAL_RANK.
 - The runtime starts as a rank if WORLD_SIZE is set by then. A process that started alone cannot join `tpu_dist`.
-- A chip has one owner. SIMULATED_LOCKS names a folder through which processes see each other's claims.
+- It starts on library/libtpu, whose lock file it waives only for ranks.
 - The functions that `torch.accelerator` also has may be called only by torch itself.
 """
 
 import sys
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[2] / "core"))
+sys.path += [str(Path(__file__).parents[2] / "core"), str(Path(__file__).parents[1] / "library")]

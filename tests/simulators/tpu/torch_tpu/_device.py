@@ -1,11 +1,10 @@
 """`torch.tpu`."""
 
-import fcntl
 import os
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
+import libtpu
 import simulated_device
 import torch
 import torch.distributed as dist
@@ -38,16 +37,17 @@ class _Tpu(Runtime):
                     raise RuntimeError(f"missing required environment variables for distributed training: {missing}")
                 self.world_size = int(os.environ["WORLD_SIZE"])
                 self.addresses = os.environ["TORCH_TPU_SLICEBUILDER_ADDRESSES"]
-            self._claim_chip()
+                self._describe_slice()
+            libtpu.start(self.visible)
         super().start()
 
-    def _claim_chip(self):
-        if (folder := os.environ.get("SIMULATED_LOCKS")) and self.visible:
-            chip = self.visible[0]
-            try:
-                fcntl.flock(os.open(Path(folder, str(chip)), os.O_CREAT), fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise RuntimeError(f"open(/dev/vfio/{chip}): Device or resource busy") from None
+    def _describe_slice(self):
+        """Only for a rank. A process that starts alone keeps the bounds that it was given."""
+        topology = os.environ["TORCH_TPU_TOPOLOGY"]
+        own = ",".join("1" for _ in topology.split(","))
+        os.environ.update(TPU_HOST_BOUNDS=topology, TPU_PROCESS_BOUNDS=topology, TPU_PROCESS_ADDRESSES=self.addresses)
+        os.environ.update(TPU_CHIPS_PER_HOST_BOUNDS=own, TPU_CHIPS_PER_PROCESS_BOUNDS=own)
+        os.environ["ALLOW_MULTIPLE_LIBTPU_LOAD"] = "1"
 
     def bad_index_error(self, index):
         return RuntimeError(f"device index {index} is out of bounds of the number of addressable devices 1")

@@ -1,0 +1,3 @@
+def counter_names():
+    """Nothing falls back to the host here."""
+    return []
