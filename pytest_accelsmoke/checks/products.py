@@ -108,13 +108,25 @@ class RandomProduct:
     def __init__(self, device: Target, dtype: str) -> None:
         self._values = _random_values(side(device, dtype))
         self._device, self._dtype = device, dtype
-        self.left = device.put(self._values).to(torch_dtype(dtype))
-        self.right = self.left.flip(0)
+        if device.traits.is_lazy:
+            # On the host, since a cast would be a graph of its own.
+            self.left, self.right = device.put(self._values, dtype), device.put(self._values.flip(0), dtype)
+        else:
+            self.left = device.put(self._values).to(torch_dtype(dtype))
+            self.right = self.left.flip(0)
+        count = self._values.numel()
+        self._places = integers(33, _SAMPLED_ELEMENTS, largest=count).abs() % count
+        self._places_on_device = device.put(self._places)
 
     def verify_some(self, what: str, result: Tensor) -> None:
         """Recompute a sample of the elements of a result that is on the device."""
-        places = integers(33, _SAMPLED_ELEMENTS, largest=result.numel()).abs() % result.numel()
-        self.verify_at(what, self._device.fetch(result.flatten()[self._device.put(places)]), places)
+        self.verify_sample(what, self.sample(result))
+
+    def sample(self, result: Tensor) -> Tensor:
+        return result.flatten()[self._places_on_device]
+
+    def verify_sample(self, what: str, sample: Tensor) -> None:
+        self.verify_at(what, self._device.fetch(sample), self._places)
 
     def verify_at(self, what: str, values: Tensor, places: Tensor) -> None:
         """`values` are the result's elements at the flat positions `places`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -65,6 +66,18 @@ class Target:
 
     def synchronize(self) -> None:
         self.backend.synchronize(self.torch)
+
+    def compute(self, name: str, operation: Callable[[], Tensor]) -> Tensor:
+        """Run one step. On a lazy back end, all steps before the next `fetch` become one graph, and so one step."""
+        self.step("" if self.traits.is_lazy else name)
+        result = operation()
+        self.end_step()
+        return result
+
+    def end_step(self) -> None:
+        """Wait for the step, so that a fault is named there; but not where that would cost a compilation."""
+        if not self.traits.is_lazy:
+            self.synchronize()
 
     def fetch(self, tensor: Tensor) -> Tensor:
         """The values of a result, on the host. On a lazy back end, nothing has run before this."""

@@ -22,37 +22,45 @@ _DDP_STEPS = 3
 
 @check("collectives", scope="group")
 def test_collectives_deliver_every_ranks_values(rank: Rank) -> None:
-    import torch
-    import torch.distributed as dist
-
-    device = rank.device
-    length = max(16, _VALUES_OVER_ALL_RANKS // rank.world_size)
-    everyone = reference.integers(20, rank.world_size, length, largest=100).float()
-
-    device.step("all-reduce")
-    summed = device.put(everyone[rank.number])
-    dist.all_reduce(summed)
-    summed = device.fetch(summed)
-
-    device.step("all-gather")
-    parts = [device.put(torch.zeros(length)) for _ in everyone]
-    dist.all_gather(parts, device.put(everyone[rank.number]))
-    gathered = device.fetch(torch.stack(parts))
-
-    device.step("broadcast")
-    root, received = rank.world_size - 1, None
-    if reason := device.traits.lacks.get("broadcast"):
-        device.seen.not_checked.append(f"broadcast: {reason}")
-    else:
-        received = device.put(everyone[rank.number])
-        dist.broadcast(received, root)
-        received = device.fetch(received)
+    everyone = reference.integers(20, rank.world_size, _values_per_rank(rank), largest=100).float()
+    summed, gathered, received = _exchange(rank, everyone[rank.number])
 
     senders = (gathered != everyone).any(1).nonzero().flatten().tolist()
     compare.expect_equal("all-gather", gathered, everyone, senders[0] if len(senders) == 1 else None, "exact")
     compare.expect_equal("all-reduce", summed, everyone.double().sum(0), proof="exact")
-    if received is not None:
-        compare.expect_equal("broadcast", received, everyone[root], proof="exact")
+    if received is None:
+        rank.device.seen.not_checked.append(f"broadcast: {rank.device.traits.lacks['broadcast']}")
+    else:
+        compare.expect_equal("broadcast", received, everyone[-1], proof="exact")
+
+
+def _values_per_rank(rank: Rank) -> int:
+    return max(16, _VALUES_OVER_ALL_RANKS // rank.world_size)
+
+
+def _exchange(rank: Rank, own: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return, on the host, the sum of all ranks' values, all of them stacked, and those of the last rank."""
+    import torch
+    import torch.distributed as dist
+
+    device = rank.device
+    device.step("all-reduce")
+    summed = device.put(own)
+    dist.all_reduce(summed)
+    device.end_step()
+
+    device.step("all-gather")
+    parts = [device.put(torch.zeros_like(own)) for _ in range(rank.world_size)]
+    dist.all_gather(parts, device.put(own))
+    gathered = torch.stack(parts)
+    device.end_step()
+
+    if "broadcast" in device.traits.lacks:
+        return device.fetch(summed), device.fetch(gathered), None
+    device.step("broadcast")
+    received = device.put(own)
+    dist.broadcast(received, rank.world_size - 1)
+    return device.fetch(summed), device.fetch(gathered), device.fetch(received)
 
 
 @check("ddp", scope="group")
@@ -81,9 +89,14 @@ def test_ddp_trains_like_a_single_process(rank: Rank) -> None:
     device.step("comparing the ranks' weights")
     flat = torch.cat([weight.flatten() for weight in reached.values()])
     # Every rank contributes to an all-reduce, so none gets past it before the file is whole.
-    of_rank_zero = device.put(flat if rank.number == 0 else torch.zeros_like(flat))
-    dist.all_reduce(of_rank_zero)
-    of_rank_zero = device.fetch(of_rank_zero)
+    share = flat if rank.number == 0 else torch.zeros_like(flat)
+    if device.traits.is_lazy:
+        # In the shape whose graph `collectives` has already compiled.
+        padding = torch.zeros(max(0, _values_per_rank(rank) - len(flat)))
+        of_rank_zero = _exchange(rank, torch.cat([share, padding]))[0][: len(flat)]
+    else:
+        dist.all_reduce(share := device.put(share))
+        of_rank_zero = device.fetch(share)
 
     batches = zip(inputs.chunk(steps), targets.chunk(steps), strict=True)
     perceptron.expect_moved(device, weights, list(reached.values()), perceptron.trained(weights, batches))

@@ -1,5 +1,7 @@
 """Memory keeps what is written, and large computations show no silent corruption."""
 
+from functools import partial
+
 from pytest_accelsmoke.checks import compare, products, transformer
 from pytest_accelsmoke.checks.memory_test import MemoryTest
 from pytest_accelsmoke.checks.spec import check
@@ -53,28 +55,37 @@ def _bounded_sweep(device: Target) -> int:
 
 @check("corruption", level="standard", dtypes=("fp32", "fp64", "bf16", "fp16"))
 def test_large_products_show_no_corruption(device: Target, dtype: str) -> None:
-    device.step(f"{dtype} product of integers")
-    exact = products.exact_product(device, dtype)
+    import torch
+
+    exact, random = products.exact_product(device, dtype), products.RandomProduct(device, dtype)
     left, right = exact.operands(device, dtype)
-    verified = left @ right
-    exact.verify(f"the {dtype} product of integers", device.fetch(verified))
+    verified = device.compute(f"{dtype} product of integers", lambda: left @ right)
+
+    def at_scale(exponent: int, roll: int) -> torch.Tensor:
+        return ((left.roll(roll, 0) * 2.0**exponent) @ right).roll(-roll, 0) * 2.0**-exponent
 
     exponents = _SCALE_EXPONENTS["fp16" if device.rounding(dtype) == "fp16" else dtype]
+    scaled = {}
     for exponent, roll in zip(exponents, _ROLLS, strict=True):
         what = f"the {dtype} product at scale 2**{exponent}"
-        device.step(what)
-        scaled = (left.roll(roll, 0) * 2.0**exponent) @ right
-        products.expect_identical(device, what, scaled.roll(-roll, 0) * 2.0**-exponent, verified, "exact")
+        result = device.compute(what, partial(at_scale, exponent, roll))
+        scaled[what] = result, (result != verified).any()
 
-    what = f"the {dtype} product of random values"
-    device.step(what)
-    operands = products.RandomProduct(device, dtype)
-    first = operands.left @ operands.right
-    operands.verify_some(what, first)
-    for roll in _ROLLS:
-        again = (operands.left.roll(roll, 0) @ operands.right).roll(-roll, 0)
-        if products.differ(device, first, again):
-            operands.verify_differences(what, device.fetch(first), device.fetch(again))
+    of_randoms = f"the {dtype} product of random values"
+    first = device.compute(of_randoms, lambda: random.left @ random.right)
+    sample = random.sample(first)
+    rolled = [(random.left.roll(roll, 0) @ random.right).roll(-roll, 0) for roll in _ROLLS]
+    repeats = [(again, (again != first).any()) for again in rolled]
+
+    # Nothing has been fetched so far, so a lazy back end makes one graph of it all.
+    exact.verify(f"the {dtype} product of integers", device.fetch(verified))
+    for what, (result, differs) in scaled.items():
+        if device.fetch(differs):
+            products.raise_difference(device, what, result, verified, "exact")
+    random.verify_sample(of_randoms, sample)
+    for again, differs in repeats:
+        if device.fetch(differs):
+            random.verify_differences(of_randoms, device.fetch(first), device.fetch(again))
     device.seen.detail = "no corruption seen"
 
 

@@ -1,11 +1,17 @@
 """Each device holds values and computes on them correctly."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from pytest_accelsmoke.checks import compare, reference
 from pytest_accelsmoke.checks.spec import check
 from pytest_accelsmoke.checks.target import Target
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 POSITION = 20
 
@@ -44,35 +50,32 @@ def test_tensor_operations_agree_with_python(device: Target) -> None:
         "indexing": (lambda: values[index], [rows[pick] for pick in picks]),
         "slicing": (lambda: values[1::3, 5:40:2].contiguous(), [row[5:40:2] for row in rows[1::3]]),
     }
-    for name, (compute, expected) in exact.items():
-        device.step(name)
-        device.expect_equal(name, compute(), torch.tensor(expected))
-
     tolerance = max(device.tolerance(), compare.APPROXIMATION)
     rounded = {
         "exp": (lambda: (values / 8).exp(), [[math.exp(x / 8) for x in row] for row in rows]),
         "sqrt": (lambda: values.abs().sqrt(), [[math.sqrt(abs(x)) for x in row] for row in rows]),
         "division": (lambda: values / (values + 16), [[x / (x + 16) for x in row] for row in rows]),
     }
-    for name, (compute, expected) in rounded.items():
-        device.step(name)
-        device.expect_close(name, compute(), torch.tensor(expected, dtype=torch.float64), tolerance)
+    results = {name: device.compute(name, operation) for name, (operation, _) in (exact | rounded).items()}
+    for name, (_, expected) in exact.items():
+        device.expect_equal(name, results[name], torch.tensor(expected))
+    for name, (_, expected) in rounded.items():
+        device.expect_close(name, results[name], torch.tensor(expected, dtype=torch.float64), tolerance)
 
 
 @check("matmul", dtypes=("fp32", "bf16", "fp16"))
 def test_matmul_agrees_with_the_host(device: Target, dtype: str) -> None:
     size = device.size(large=256, small=128)
 
-    # These sums are whole numbers up to 256, which every format holds. So a single wrong element shows.
-    device.step(f"{dtype} product of integers")
-    left, right = (reference.integers(seed, size, size, largest=1).double() for seed in (4, 5))
-    result = device.put(left, dtype) @ device.put(right, dtype)
-    device.expect_equal(f"the {dtype} product of integers", result, reference.product(left, right), "exact")
+    def multiply(what: str, left: Tensor, right: Tensor) -> Tensor:
+        return device.compute(f"{dtype} product of {what}", lambda: device.put(left, dtype) @ device.put(right, dtype))
 
-    device.step(f"{dtype} product of random values")
-    left, right = (reference.normal(seed, size, size, dtype=dtype) for seed in (6, 7))
-    result = device.put(left, dtype) @ device.put(right, dtype)
-    device.expect_close(f"the {dtype} product", result, reference.product(left, right), device.tolerance(dtype))
+    # These sums are whole numbers up to 256, which every format holds. So a single wrong element shows.
+    integers = [reference.integers(seed, size, size, largest=1).double() for seed in (4, 5)]
+    randoms = [reference.normal(seed, size, size, dtype=dtype) for seed in (6, 7)]
+    exact, rounded = multiply("integers", *integers), multiply("random values", *randoms)
+    device.expect_equal(f"the {dtype} product of integers", exact, reference.product(*integers), "exact")
+    device.expect_close(f"the {dtype} product", rounded, reference.product(*randoms), device.tolerance(dtype))
 
 
 @check("convolution")
@@ -84,11 +87,8 @@ def test_convolution_and_batch_norm_agree_with_the_host(device: Target) -> None:
     convolve, normalize = nn.Conv2d(8, 16, 3, bias=False), nn.BatchNorm2d(16)
     convolve.weight.data.copy_(kernels)
 
-    device.step("convolution")
-    features = convolve.to(device.torch)(device.put(images, "fp32"))
+    features = device.compute("convolution", lambda: convolve.to(device.torch)(device.put(images, "fp32")))
+    normalized = device.compute("batch norm", lambda: normalize.to(device.torch)(features))
     expected = reference.convolution(images, kernels)
     device.expect_close("the convolution", features, expected, tolerance)
-
-    device.step("batch norm")
-    normalized = normalize.to(device.torch)(features)
     device.expect_close("batch norm", normalized, reference.standardized(expected, (0, 2, 3)), 2 * tolerance)

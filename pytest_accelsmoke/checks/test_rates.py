@@ -23,9 +23,36 @@ _WORDS_PER_ROW = 1 << 12
 @check("matmul-rate", level="standard", dtypes=("fp32", "fp64", "bf16", "fp16"), takes_whole_device=True)
 def test_matmul_rate(device: Target, dtype: str) -> None:
     operands = products.RandomProduct(device, dtype)
-    seconds, result = seconds_per_call(device, lambda: operands.left @ operands.right)
-    operands.verify_some(f"the timed {dtype} product", result)
-    device.seen.metrics["tflops"] = 2 * len(result) ** 3 / seconds / 1e12
+    if device.traits.is_lazy:
+        seconds, sample = _seconds_per_chained_product(device, operands)
+    else:
+        seconds, result = seconds_per_call(device, lambda: operands.left @ operands.right)
+        sample = operands.sample(result)
+    operands.verify_sample(f"the timed {dtype} product", sample)
+    device.seen.metrics["tflops"] = 2 * len(operands.left) ** 3 / seconds / 1e12
+
+
+def _seconds_per_chained_product(device: Target, operands: products.RandomProduct) -> tuple[float, Tensor]:
+    """Time a graph of many products, since launching a graph takes a host longer than one product takes a TPU.
+
+    All but the last reverse the columns, an even number of times. The compiler cannot know that, and runs them all.
+    """
+    import torch
+
+    reversals = device.size(large=64, small=4)
+    reverse = device.put(torch.eye(len(operands.left), dtype=operands.left.dtype).flip(0))
+    whole: list[Tensor] = []
+
+    def chain() -> Tensor:
+        left = operands.left
+        for _ in range(reversals):
+            left = left @ reverse
+        # Kept, or only the sampled elements would have to be computed.
+        whole[:] = [left @ operands.right]
+        return operands.sample(whole[0])
+
+    seconds, sample = seconds_per_call(device, chain, calls=1)
+    return seconds / (reversals + 1), sample
 
 
 @check("memory-rate", level="standard", takes_whole_device=True)
@@ -35,13 +62,16 @@ def test_memory_rate(device: Target) -> None:
     # Several times the largest cache of any GPU. An addition, since a lazy back end would skip a plain copy.
     size = _fitting(device, large=1024 * _MIB, small=4 * _MIB)
     rows, columns = (integers(seed, count, largest=1000).float() for seed, count in _shape(size))
-    source = device.put(rows)[:, None] + device.put(columns)
-    result = source.clone()
+    if device.traits.is_lazy:
+        # Made on the host, which spares a compilation.
+        source, result = device.put(rows[:, None] + columns), device.put(rows.new_zeros(len(rows), len(columns)))
+    else:
+        source = device.put(rows)[:, None] + device.put(columns)
+        result = source.clone()
     seconds, _ = seconds_per_call(device, lambda: torch.add(source, 1, out=result))
-    products.expect_identical(
-        device, "the timed sum", result, device.put(rows + 1)[:, None] + device.put(columns), None
-    )
-    device.expect_equal("the last row of the timed sum", result[-1], rows[-1] + columns + 1)
+    expected, last_row = device.put(rows + 1)[:, None] + device.put(columns), result[-1].clone()
+    products.expect_identical(device, "the timed sum", result, expected, None)
+    device.expect_equal("the last row of the timed sum", last_row, rows[-1] + columns + 1)
     device.seen.metrics["memory_gbps"] = 2 * size / seconds / 1e9
 
 
@@ -53,8 +83,17 @@ def test_host_copy_rate(device: Target) -> None:
     if device.traits.pins_memory:
         sent, landing = sent.pin_memory(), landing.pin_memory()
 
+    readers: list[Tensor] = []
+
+    def upload() -> Tensor:
+        arriving = sent.to(device.torch, non_blocking=True, copy=True)
+        if device.traits.is_lazy:
+            # Such a back end waits for its graphs, and not for a copy that none of them reads.
+            readers.append(arriving[-1].amax())
+        return arriving
+
     device.step("copies to the device")
-    seconds, arrived = seconds_per_call(device, lambda: sent.to(device.torch, non_blocking=True, copy=True))
+    seconds, arrived = seconds_per_call(device, upload)
     device.seen.metrics["to_device_gbps"] = size / seconds / 1e9
 
     device.step("copies to the host")
@@ -98,6 +137,12 @@ def all_reduce_rates(rank: Rank, sizes: Sequence[int]) -> list[float]:
     if rank.world_size == 1:
         device.skip("needs two devices")
     row = integers(42, _WORDS_PER_ROW, largest=100).float()
+    # A lazy back end would compile a graph to fill the tensors and one to compare them, so there the host does both.
+    on_host = device.traits.is_lazy
+
+    def filled(size: int, values: Tensor) -> Tensor:
+        column = torch.zeros(size // 4 // _WORDS_PER_ROW, 1)
+        return device.put(column + values) if on_host else device.put(column) + device.put(values)
 
     def all_reduce(values: Tensor) -> Tensor:
         dist.all_reduce(values)
@@ -105,17 +150,20 @@ def all_reduce_rates(rank: Rank, sizes: Sequence[int]) -> list[float]:
 
     rates, sums = [], []
     for size in sizes:
-        column = device.put(torch.zeros(size // 4 // _WORDS_PER_ROW, 1))
-        zeros = column + device.put(torch.zeros_like(row))
+        zeros = filled(size, torch.zeros_like(row))
         # Zeros can be summed in place again and again. A last sum of the same size carries real values.
         calls = device.size(large=3 if size > 16 * _MIB else 20, small=1)
         seconds, _ = seconds_per_call(device, partial(all_reduce, zeros), calls=calls)
-        sums.append(all_reduce(column + device.put(row + rank.number % 7)))
+        sums.append(all_reduce(filled(size, row + rank.number % 7)))
         device.synchronize()
         rates.append(size / seconds / 1e9 * 2 * (rank.world_size - 1) / rank.world_size)
-    expected = device.put(rank.world_size * row + sum(number % 7 for number in range(rank.world_size)))
+    expected = rank.world_size * row + sum(number % 7 for number in range(rank.world_size))
     for summed in sums:
-        products.expect_identical(device, "the timed all-reduce", summed, expected.expand_as(summed), "exact")
+        what = "the timed all-reduce"
+        if on_host:
+            device.expect_equal(what, summed, expected.expand(summed.shape), "exact")
+        else:
+            products.expect_identical(device, what, summed, device.put(expected).expand_as(summed), "exact")
     return rates
 
 
