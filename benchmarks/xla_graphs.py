@@ -42,7 +42,7 @@ socket.socket.sendall = sendall
 
 
 def command(level):
-    return [*CHECK, "--accel=xla", f"--accel-level={level}"]
+    return [*CHECK, "--accel=xla", f"--accel-level={level}", "-v"]
 
 
 def count(checkout, level):

@@ -78,12 +78,12 @@ class Group:
             for position, device in enumerate(members)
         }
         # As torch.distributed numbers them.
-        self._numbers = {name: membership.rendezvous.rank for name, membership in self._memberships.items()}
+        self.numbers = {name: membership.rendezvous.rank for name, membership in self._memberships.items()}
 
     @property
     def leaders(self) -> set[str]:
         """The devices whose ranks have duties of their own: rank 0, and the first of this node."""
-        return {self.members[0].id, *(name for name, number in self._numbers.items() if number == 0)}
+        return {self.members[0].id, *(name for name, number in self.numbers.items() if number == 0)}
 
     @property
     def first_limit(self) -> float:
@@ -155,7 +155,7 @@ class Group:
             # They wait for each other, so a start that hangs shows no device to be stuck.
             error.waits = "peers" if error.waits == "start" else error.waits
             raise
-        self._numbers = {device.id: numbers[device.index] for device in self.members}
+        self.numbers = {device.id: numbers[device.index] for device in self.members}
         ranks = {}
         for first, *others in self._pool.by_process(self.members):
             worker = ranks[first.id] = self._pool.worker(first)
@@ -222,7 +222,7 @@ class Group:
     def _blamed_sender(self, wrong: dict[str, WorkerRaised]) -> dict[str, WorkerError]:
         """If every other rank got a wrong part from the same one, that one is at fault."""
         votes = Counter(error.details.get("sender") for error in wrong.values())
-        for name, number in self._numbers.items():
+        for name, number in self.numbers.items():
             if votes[number] >= max(2, len(self.members) - 1):
                 return {name: next(iter(wrong.values()))}
         return {}

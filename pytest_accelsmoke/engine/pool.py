@@ -96,7 +96,11 @@ class WorkerPool:
 
     def release(self, devices: Iterable[Device]) -> None:
         """End these devices' workers, and wait until the devices are free."""
-        workers = [worker for device in devices if (worker := self._workers.pop(self._owner(device), None))]
+        owners = set(map(self._owner, devices))
+        if self._ranks is not None and any(owner in self._workers for owner in owners):
+            # The ranks of devices that were not selected were there only so that the others could start.
+            owners |= set(self._workers) - set(map(self._owner, self.node.devices))
+        workers = [worker for owner in sorted(owners) if (worker := self._workers.pop(owner, None))]
         for worker in workers:
             self._lose(worker)
         frees_at_once = all(traits.is_host for traits in self.node.inventory.traits.values())

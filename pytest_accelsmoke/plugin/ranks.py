@@ -48,9 +48,10 @@ class Ranks:
         finally:
             group.stop()
             pool.release(hardware.devices)
+        by_rank = sorted(group.numbers, key=group.numbers.__getitem__)
         if outcome.errors:
-            pytest.fail(_explain(outcome, [device.id for device in hardware.devices]), pytrace=False)
-        return [pickle.loads(outcome.values[device.id]) for device in hardware.devices]
+            pytest.fail(_explain(outcome, by_rank), pytrace=False)
+        return [pickle.loads(outcome.values[device]) for device in by_rank]
 
 
 def _test_modules() -> list[ModuleType]:

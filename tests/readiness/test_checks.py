@@ -55,6 +55,11 @@ def lowest_bit(result):
     result.view(torch.uint8).view(-1)[40] ^= 1
 
 
+def one_call_in(period):
+    calls = itertools.count()
+    return lambda args, kwargs: next(calls) % period == 0
+
+
 def to_device(index):
     return lambda args, kwargs: kwargs.get("device") == torch.device("cpu", index)
 
@@ -97,6 +102,27 @@ def test_planted_fault_fails_the_check(name, dtype, fault):
     run(name, dtype=dtype)
     with fault(), pytest.raises(WrongValues):
         run(name, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "fault"),
+    [
+        ("tensor-ops", None, lambda: Spoil("sum", one_element)),
+        ("forward", None, lambda: Spoil("addmm", one_element)),
+        ("backward", None, lambda: Spoil("tanh_backward", one_element)),
+        ("sgd-step", None, lambda: Spoil("mm", lambda result: result.mul_(1.01), start=9)),
+        ("corruption", "bf16", lambda: Spoil("mm", lowest_bit, start=2)),
+        # The first product of each chain of five.
+        ("matmul-rate", "fp32", lambda: Spoil("mm", torch.Tensor.zero_, when=one_call_in(5))),
+        ("memory-rate", None, lambda: Spoil("add", one_element, when=lambda _, kwargs: "out" in kwargs)),
+        ("host-copy-rate", None, lambda: Spoil("copy_", lowest_bit)),
+    ],
+)
+def test_planted_fault_fails_the_form_that_a_lazy_back_end_runs(name, dtype, fault):
+    lazy = replace(HOST, is_lazy=True)
+    run(name, target(traits=lazy), dtype)
+    with fault(), pytest.raises(WrongValues):
+        run(name, target(traits=lazy), dtype)
 
 
 def test_memory_fault_gives_offset_and_bits():

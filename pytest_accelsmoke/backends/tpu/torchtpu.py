@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Collection, Sequence
 from datetime import timedelta
 from importlib import metadata
 from itertools import takewhile
@@ -38,6 +39,8 @@ _TRAITS = Traits(
 _SLICE_LAYOUT = ("TORCH_TPU_SLICEBUILDER_ADDRESSES", "TORCH_TPU_TOPOLOGY")
 # These describe the job's slice, and would make our ranks wait for its other hosts.
 _OTHER_HOSTS = ("JOB_COMPLETION_INDEX", "TORCH_TPU_DEVICES_PER_HOST", *_SLICE_LAYOUT)
+# The generations and numbers of devices for which `set_tpu_launch_env` raises, though libtpu takes them.
+_WITHOUT_TOPOLOGY = {("v5e", 2), ("v6e", 2), ("7x", 1)}
 # TorchTPU demands the variable even when it is handed a store.
 _UNUSED_MASTER_PORT = 29500
 
@@ -59,6 +62,9 @@ class TorchTpuBackend(TpuHostBackend):
         """TorchTPU overwrites the bounds in a rank, and leaves them as they are in a process that starts alone."""
         chip = _chips_given(count)[index] if _visibility_list() else index
         return one_chip_variables(self._share) | visibility_variables(chip)
+
+    def largest_group(self, devices: Sequence[Device], shared: Collection[str]) -> list[Device]:
+        return [] if (self._share.generation, len(devices)) in _WITHOUT_TOPOLOGY else list(devices)
 
     def load(self) -> None:
         import torch  # noqa: F401

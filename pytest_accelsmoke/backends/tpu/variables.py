@@ -1,5 +1,6 @@
 """The variables with which libtpu starts on one host of a slice, on a part of a host, or on one chip."""
 
+import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -25,6 +26,8 @@ BOUNDS = ("TPU_CHIPS_PER_PROCESS_BOUNDS", "TPU_CHIPS_PER_HOST_BOUNDS", "TPU_PROC
 
 
 def libtpu_variables(share: Share, environ: Mapping[str, str], scratch: Path, alone: bool) -> dict[str, str | None]:
+    with contextlib.suppress(OSError):  # A full disk costs the log, not the run.
+        (scratch / "tpu_logs").mkdir(exist_ok=True)
     # With the barrier on, a chip's program waits until every other chip runs the same one.
     flags = [flag for flag in environ.get("LIBTPU_INIT_ARGS", "").split() if LAUNCH_BARRIER not in flag]
     return {

@@ -44,6 +44,7 @@ _READING_A_SCALAR = "aten::_local_scalar_dense"
 
 # Ranks that are threads of one process must cut their graphs one at a time, or their collectives do not match up.
 _cutting_a_graph = threading.Lock()
+_SECONDS_BETWEEN_LOOKS = 0.7
 _joining = threading.Lock()
 _ranks_are_threads = threading.Event()
 
@@ -158,7 +159,7 @@ class XlaBackend(TpuHostBackend):
         if _ranks_are_threads.is_set():
             # A sync waits for the device's last graph, which may need a peer to get the lock first.
             _wait_for(device)
-        with _cutting_a_graph:
+        with _turn_to_cut():
             # A sync flushes only the current device.
             current = torch_xla.device()
             torch_xla.device(device.index)
@@ -281,6 +282,25 @@ def _wait_for(device: torch.device) -> None:
     import torch_xla.core.xla_model as xm
 
     xm.wait_device_ops(xm.xla_real_devices([str(device)]))
+
+
+@contextlib.contextmanager
+def _turn_to_cut() -> Iterator[None]:
+    """Wait for the rank that is cutting its graph, but only until that graph has been compiled.
+
+    On a busy host its sync may not return before its collective does, and that needs the other ranks.
+    """
+    from torch_xla.debug import metrics
+
+    idle_looks = 0
+    while not (is_ours := _cutting_a_graph.acquire(timeout=_SECONDS_BETWEEN_LOOKS)) and idle_looks < 2:
+        compiled = (metrics.metric_data("CompileTime") or [0])[0]
+        idle_looks = 0 if (metrics.counter_value("UncachedCompile") or 0) > compiled else idle_looks + 1
+    try:
+        yield
+    finally:
+        if is_ours:
+            _cutting_a_graph.release()
 
 
 def _is_alone() -> bool:

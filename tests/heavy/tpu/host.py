@@ -13,7 +13,7 @@ FEW_CHECKS = ("-k", "health or discovery or matmul-fp32 or collectives")
 
 class Host:
     def __init__(self, folder, runtime="torch_xla", chips=4, generation="v6e"):
-        self.folder, self.runtime = folder, runtime
+        self.folder, self.runtime, self.generation = folder, runtime, generation
         self.devices = chips * (2 if generation == "7x" else 1)
         self.machine = Machine(folder / "machine").add_tpus(chips, generation)
         self.accelerator_type = "tpu7x-8" if generation == "7x" else f"{generation}-{chips}"
@@ -26,6 +26,7 @@ class Host:
         return {
             **self.machine.variables(),
             "SIMULATED_DEVICES": self.devices,
+            "SIMULATED_CHIP": self.generation,
             "SIMULATED_MEMORY_MB": 64,
             "SIMULATED_LOCKS": self.folder,
             "TPU_SKIP_MDS_QUERY": 1,

@@ -1,10 +1,13 @@
 """Healthy TPU hosts, as clouds and schedulers hand them out."""
 
 import fcntl
+import subprocess
+import sys
 
 import pytest
 
 from tests.heavy.tpu.host import FEW_CHECKS, Host
+from tests.running import environment
 
 SOUND_LINKS = "tray1.chip0.ici0.int: 0;tray1.chip1.ici0.int: 0"
 HOST_OF_A_SLICE = {
@@ -58,6 +61,11 @@ def test_part_of_a_host_beside_a_job_as_ray_gives_it(tmp_path, runtime, given, b
     assert [device["physical_index"] for device in run.record["devices"]] == given
 
 
+def test_two_chips_of_which_torch_tpu_forms_no_group(tmp_path):
+    run = Host(tmp_path, "torch_tpu").check(*FEW_CHECKS, TPU_VISIBLE_CHIPS="2,3", TPU_CHIPS_PER_HOST_BOUNDS="1,2,1")
+    assert (run.verdict, run.check("collectives", "tpu:0")["outcome"]) == ("ready", "skipped"), run
+
+
 def test_container_with_a_part_of_a_host(tmp_path):
     host = Host(tmp_path, chips=8)
     host.machine.make_container().remove(*(f"/dev/vfio/{group}" for group in range(10, 16)))
@@ -86,3 +94,23 @@ def test_monitoring_library_that_crashes_condemns_nothing(tmp_path):
     run = Host(tmp_path, chips=2).check(*FEW_CHECKS, SIMULATED_LINKS="crash")
     assert_ready(run, 2)
     assert any("SIGABRT" in line for line in run.record["not_checked"])
+
+
+def test_sites_tests_find_every_chip_free_after_a_run_on_one(tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "test_site.py").write_text(
+        "import torch\ndef test_sum(accel_device):\n    assert torch.ones(2, device=accel_device).sum().cpu() == 2\n"
+    )
+    run = Host(tmp_path, chips=2).check("--accel-devices=1", "--accel-checks=site", "-k", "matmul-fp32 or test_sum")
+    assert (run.verdict, len(run.ids("passed", "tpu:1"))) == ("ready", 2), run
+
+
+def test_users_ranks_answer_in_the_order_of_their_ranks(tmp_path):
+    host = Host(tmp_path, chips=2)
+    (tmp_path / "test_own.py").write_text(
+        "def test_ranks(accel_ranks):\n    assert accel_ranks(lambda rank: rank) == [0, 1]\n"
+    )
+    command = [sys.executable, "-m", "pytest", "--accel=tpu", "test_own.py"]
+    variables = environment(host.variables(), host.python_path)
+    output = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True).stdout
+    assert "1 passed" in output, output

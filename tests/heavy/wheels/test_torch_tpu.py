@@ -78,6 +78,20 @@ def test_it_reads_the_variables_that_we_set_or_remove(wheel):
     assert unseen == set()
 
 
+def test_the_groups_that_we_leave_out_are_those_that_it_has_no_topology_for(wheel):
+    tables = {
+        node.target.id: {key.value for key in node.value.args[0].keys}
+        for node in source(wheel, "_internal/utils/hardware.py").body
+        if isinstance(node, ast.AnnAssign) and re.fullmatch(r"_V\w+_TOPOLOGY", node.target.id)
+    }
+    lacking = {
+        (name.split("_")[1].lower().replace("v7", "7x"), count)
+        for name, counts in tables.items()
+        for count in {1, 2, 4, 8} - counts
+    }
+    assert lacking == torchtpu._WITHOUT_TOPOLOGY
+
+
 def test_its_metadata_is_recognised(wheel, tmp_path, monkeypatch):
     assert not uses_torch_tpu()
     wheel.extractall(tmp_path, [member for member in wheel.namelist() if ".dist-info/" in member])

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from tests.running import CHECK, environment, run_check
+from tests.running import CHECK, PROJECT, environment, run_check
 from tests.simulators.machine import Machine
 
 DEVICES = [f"xla:{index}" for index in range(4)]
@@ -29,6 +29,12 @@ def test_cpu_runtime_is_ready_and_named(tmp_path):
             "compile",
         }
         assert "one step" in run.check("ddp", device)["detail"]
+
+
+def test_runtime_starts_once_and_compiles_few_graphs():
+    command = [sys.executable, PROJECT / "benchmarks" / "xla_graphs.py", "--levels", "standard"]
+    run = subprocess.run(command, env=environment(), capture_output=True, text=True)
+    assert (run.returncode, run.stdout.count(" met\n")) == (0, 2), run.stdout + run.stderr
 
 
 def test_single_device_takes_the_full_ddp(tmp_path):

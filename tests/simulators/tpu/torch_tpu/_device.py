@@ -16,7 +16,10 @@ _RANK_VARIABLES = (
     *("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
     *("TORCH_TPU_SLICEBUILDER_ADDRESSES", "TORCH_TPU_TOPOLOGY"),
 )
-_TOPOLOGIES = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1", 8: "2,2,2"}
+_TOPOLOGIES = {
+    "v5p": {1: "1,1,1", 2: "1,2,1", 4: "2,2,1", 8: "2,2,2"},
+    "v6e": {1: "1,1,1", 4: "2,2,1", 8: "2,4,1"},
+}[os.environ.get("SIMULATED_CHIP", "v5p")]
 
 
 class _Tpu(Runtime):
