@@ -230,10 +230,10 @@ def _code(text: str, kind: str) -> str:
     code = text.lower()
     if code in CODES or re.fullmatch(r"s?xid-[0-9]{1,5}", code):
         return code
-    from pytest_accelsmoke.checkpoints.findings import _KINDS
+    from pytest_accelsmoke.checkpoints.findings import CHECKPOINT_CODES
     from pytest_accelsmoke.diagnosis.catalogue import causes
 
-    known = [*CODES, *causes(), *_KINDS, *_codes_of_added_backend(kind, unless_listed=code)]
+    known = [*CODES, *causes(), *CHECKPOINT_CODES, *_codes_of_added_backend(kind, unless_listed=code)]
     if code not in known:
         raise InputError(f"no finding has the code {text!r}{suggestion(code, known)}")
     return code

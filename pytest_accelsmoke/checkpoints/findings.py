@@ -14,8 +14,7 @@ _ONE_SAVE = "Gather the files of one save into a clean folder, under their own n
 _OWN_CONFIG = "Use the config that came with the weights."
 _USE_MERGE = "Merge the DeepSpeed folder with `accelsmoke checkpoint merge`, and load the result."
 
-# `_KINDS` is the table of all checkpoint finding codes. --accel-ignore imports it by this name.
-_KINDS: dict[str, tuple[Severity, str, str]] = {
+CHECKPOINT_CODES: dict[str, tuple[Severity, str, str]] = {
     # One file
     "missing-file": ("fail", "checkpoint file missing", "Copy it from the host that wrote it (see --hosts)."),
     "unreadable-file": ("fail", "checkpoint unreadable", "Check the path, its permissions and its mount."),
@@ -118,7 +117,7 @@ def finding(
     severity: Severity | None = None,
     fix: str | None = None,
 ) -> CheckpointFinding:
-    usual_severity, headline, usual_fix = _KINDS[code]
+    usual_severity, headline, usual_fix = CHECKPOINT_CODES[code]
     severity = severity or usual_severity
     return CheckpointFinding(
         code=code,
