@@ -175,6 +175,10 @@ class Backend(ABC):
         """The most of these that its library lets form a group. Other processes use those whose ids are `shared`."""
         return list(devices)
 
+    def locks_jobs_out(self) -> bool:
+        """Whether a device has one owner at a time, so that a job which starts during a run would die."""
+        return False
+
     def process_count(self) -> int:
         """With `starts_as_ranks`: how many processes the devices are divided among, equally and in order."""
         return 1

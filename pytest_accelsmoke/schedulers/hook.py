@@ -15,6 +15,8 @@ from enum import IntEnum
 from pathlib import Path
 from typing import NoReturn
 
+from pytest_accelsmoke.backends.base import Unusable
+from pytest_accelsmoke.backends.registry import backend_for, parse_kind
 from pytest_accelsmoke.errors import InputError
 from pytest_accelsmoke.files import write_atomically
 from pytest_accelsmoke.fleet.check_options import option_value, without
@@ -91,7 +93,7 @@ class Hook:
         try:
             policy = read_policy(self._variables, self._checker.options)
             keep = read_count(self._variables, "ACCELSMOKE_KEEP") or DEFAULT_KEEP
-            only_passive = read_switch(self._variables, "ACCELSMOKE_PASSIVE_ONLY")
+            only_passive = self._is_only_passive()
             scheduler = self._scheduler()
         except InputError as error:
             self._announce(placeholder_record(self._checker.host, "options-refused", str(error)))
@@ -110,6 +112,16 @@ class Hook:
         if state is not State.EARLIER_FAULT:
             self._write_outputs(record)
         return outcome
+
+    def _is_only_passive(self) -> bool:
+        """Return the site's choice. Without one, a periodic check takes no device that a job cannot share."""
+        name = "ACCELSMOKE_PASSIVE_ONLY"
+        if self._variables.get(name, "").strip() or self._role not in _PERIODIC_ROLES:
+            return read_switch(self._variables, name)
+        try:
+            return backend_for(parse_kind(option_value(self._checker.options, "--accel") or "auto")).locks_jobs_out()
+        except (InputError, Unusable):
+            return False  # The check says what is wrong, and opens no device.
 
     def _scheduler(self) -> Scheduler | None:
         if not self._node or self._role == "init-container":

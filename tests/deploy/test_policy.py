@@ -15,6 +15,7 @@ from pytest_accelsmoke.schedulers.checking import Checker
 from pytest_accelsmoke.schedulers.hook import Hook, Outcome
 from tests.deploy.site import failure
 from tests.fleet.records import finding, record
+from tests.simulators.machine import Machine
 
 READY = record("n1")
 UNEXPLAINED = failure("unknown")
@@ -198,6 +199,26 @@ def test_a_reason_that_is_only_a_verdict_line_is_still_ours(cluster, fault, stay
 def test_a_periodic_check_leaves_devices_in_use_alone(cluster, state, passive, settings, checks):
     cluster.state, cluster.settings = state, settings
     assert (cluster.run(READY, passive=passive), cluster.checks) == (Outcome.PASSED, checks)
+
+
+@pytest.mark.parametrize(
+    ("role", "kind", "setting", "checks"),
+    [
+        ("health-check", "auto", "", ["health"]),
+        ("periodic", "TPU", "", ["health"]),
+        ("periodic", "xla", "", ["health"]),
+        ("periodic", "tpu", "no", ["health", "check"]),
+        ("periodic", "cpu", "", ["health", "check"]),
+        ("periodic", "tup", "", ["health", "check"]),
+        ("prolog", "tpu", "", ["check"]),
+        ("nightly", "tpu", "", ["check"]),
+    ],
+)
+def test_a_periodic_check_takes_no_tpu_unless_the_site_opts_in(cluster, monkeypatch, role, kind, setting, checks):
+    monkeypatch.setenv("ACCELSMOKE_HOST_ROOT", str(Machine(cluster.folder / "machine").add_tpus(4).root))
+    monkeypatch.delenv("PJRT_DEVICE", raising=False)
+    cluster.options, cluster.settings = [f"--accel={kind}"], {"PASSIVE_ONLY": setting}
+    assert (cluster.run(READY, role), cluster.checks) == (Outcome.PASSED, checks)
 
 
 def test_a_passive_check_lifts_only_what_a_passive_check_found(cluster, tmp_path):

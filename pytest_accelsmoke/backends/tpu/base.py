@@ -42,6 +42,9 @@ class TpuHostBackend(Backend):
         if reason := layers.reason_not_to_start(self._share, os.environ):
             raise Unusable(reason)
 
+    def locks_jobs_out(self) -> bool:
+        return self._wants_chips(os.environ)
+
     def count_on_bus(self) -> int | None:
         return sum(chip.devices_per_chip for chip in tpu_chips()) if self._wants_chips(os.environ) else None
 
