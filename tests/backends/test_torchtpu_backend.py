@@ -48,3 +48,21 @@ def test_a_host_that_is_checked_alone_forgets_its_slice(monkeypatch, tmp_path):
 
     assert (alone["TPU_WORKER_HOSTNAMES"], alone["TORCH_TPU_TOPOLOGY"]) == ("localhost", None)
     assert not {"TPU_WORKER_HOSTNAMES", "TORCH_TPU_TOPOLOGY"} & set(together)
+
+
+@pytest.mark.parametrize("alone", [True, False])
+def test_its_ranks_share_no_file_with_a_job_or_an_earlier_group(monkeypatch, tmp_path, alone):
+    monkeypatch.setenv("TORCH_TPU_DEVICES_PER_HOST", "4")
+    monkeypatch.setenv("TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT", "/job/cache")
+    variables = torchtpu.TorchTpuBackend().variables(tmp_path, alone)
+    assert variables["TORCH_TPU_TIER2_COMPILATION_CACHE"] == "disabled"
+    assert variables["TORCH_TPU_DEVICES_PER_HOST"] is variables["TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT"] is None
+
+
+@pytest.mark.parametrize(("setting", "waits"), [("0", []), ("1", ["tpu:0"])])
+def test_a_timed_operation_is_run_even_where_the_job_defers_them(monkeypatch, setting, waits):
+    monkeypatch.setenv("TORCH_TPU_DEFER_AND_FUSE", setting)
+    backend, seen = torchtpu.TorchTpuBackend(), []
+    backend.synchronize = seen.append
+    backend.dispatch("tpu:0")
+    assert seen == waits

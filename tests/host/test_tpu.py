@@ -148,6 +148,21 @@ def test_bounds_are_those_of_the_chips_given(machine, site, monkeypatch, tmp_pat
     assert (variables["TPU_ACCELERATOR_TYPE"], variables["TPU_CHIPS_PER_HOST_BOUNDS"]) == expected
 
 
+def test_a_host_of_a_twisted_torus_is_no_torus_by_itself(node, monkeypatch, tmp_path):
+    of_gke = {"ALT": "true", "WRAP": "true,true,true", "HOST_BOUNDS": "2,2,8", "ENABLE_ICI_RESILIENCY": "true"}
+    for name, value in (of_gke | {"TPU_TOPOLOGY_ALT": "true", "TPU_TOPOLOGY_WRAP": "true,true,true"}).items():
+        monkeypatch.setenv(name, value)
+    alone, together = (backend_for("tpu").variables(tmp_path, alone) for alone in (True, False))
+    assert (alone["TPU_TOPOLOGY_ALT"], alone["TPU_TOPOLOGY_WRAP"]) == ("false", "false,false,false")
+    assert [alone[name] for name in of_gke] == [None] * 4
+    assert set(together) == {"TPU_LOG_DIR", "LIBTPU_INIT_ARGS"}
+
+
+def test_another_of_googles_devices_is_no_fifth_chip(node):
+    node.add_pci("0000:00:1f.0", 0x1AE0, 0x0099, 0xFF0000).bind("0000:00:1f.0", "vfio-pci")
+    assert brief(look(4)) == []
+
+
 @pytest.mark.parametrize(("generation", "shape"), [("v5p", "1,1,1"), ("7x", "1,1,1,1")])
 def test_a_lone_worker_of_torch_tpu_does_not_ask_for_the_hosts_lock(machine, site, generation, shape):
     machine.add_tpus(4, generation)

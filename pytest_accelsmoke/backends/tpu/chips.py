@@ -40,7 +40,7 @@ class TpuChip:
 
 def tpu_chips() -> list[TpuChip]:
     chips: list[TpuChip] = []
-    for _, group in groupby(filter(_is_tpu, pci.functions(_GOOGLE)), key=_chip_address):
+    for _, group in groupby(_tpu_functions(), key=_chip_address):
         functions = list(group)
         generation, gibibytes, devices = _tpu_model(functions[0])
         nodes = (_tpu_node(function, position=len(chips)) for function in functions)
@@ -52,10 +52,12 @@ def tpu_chips() -> list[TpuChip]:
     return sorted(chips, key=lambda chip: (len(chip.nodes[0]), chip.nodes[0])) if all(c.nodes for c in chips) else chips
 
 
-def _is_tpu(function: pci.Function) -> bool:
-    if function.model in (*_TPU_MODELS, _TPU_V2_OR_V3, _TPU_UNNAMED):
-        return True
-    return function.base_class in (pci.ACCELERATOR_CLASS, pci.UNASSIGNED_CLASS) and function.driver == "vfio-pci"
+def _tpu_functions() -> list[pci.Function]:
+    """A host has chips of one model, so a device that only looks like a newer one counts where there is no other."""
+    functions = list(pci.functions(_GOOGLE))
+    known = [one for one in functions if one.model in (*_TPU_MODELS, _TPU_V2_OR_V3, _TPU_UNNAMED)]
+    classes = (pci.ACCELERATOR_CLASS, pci.UNASSIGNED_CLASS)
+    return known or [one for one in functions if one.base_class in classes and one.driver == "vfio-pci"]
 
 
 def _tpu_model(function: pci.Function) -> tuple[str, int, int]:

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 from pytest_accelsmoke.backends.base import SEPARATE_WITH_NEW_RANKS, Inventory, Rendezvous, Traits, Unusable
 from pytest_accelsmoke.backends.tpu.base import ALONE, LAZY_LACKS, TPU_KERNELS, TpuHostBackend
 from pytest_accelsmoke.backends.tpu.variables import libtpu_variables, one_chip_variables, visibility_variables
+from pytest_accelsmoke.host.variables import SLOW, WAITS, Switch
 from pytest_accelsmoke.results import Device, Finding
 
 if TYPE_CHECKING:
@@ -38,7 +39,13 @@ _TRAITS = Traits(
 # The ranks of a group must agree on these.
 _SLICE_LAYOUT = ("TORCH_TPU_SLICEBUILDER_ADDRESSES", "TORCH_TPU_TOPOLOGY")
 # These describe the job's slice, and would make our ranks wait for its other hosts.
-_OTHER_HOSTS = ("JOB_COMPLETION_INDEX", "TORCH_TPU_DEVICES_PER_HOST", *_SLICE_LAYOUT)
+_OTHER_HOSTS = ("JOB_COMPLETION_INDEX", *_SLICE_LAYOUT)
+_ALWAYS_REMOVED = (
+    "TORCH_DEVICE_BACKEND_AUTOLOAD",
+    # With it, ranks meet in a file that is named after their parent, and a second group reads the keys of the first.
+    "TORCH_TPU_DEVICES_PER_HOST",
+    "TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT",
+)
 # The generations and numbers of devices for which `set_tpu_launch_env` raises, though libtpu takes them.
 _WITHOUT_TOPOLOGY = {("v5e", 2), ("v6e", 2), ("7x", 1)}
 # TorchTPU demands the variable even when it is handed a store.
@@ -52,10 +59,13 @@ class TorchTpuBackend(TpuHostBackend):
     install_command = "pip install torch-tpu"
     remark_when_alone = ALONE
     layout = SEPARATE_WITH_NEW_RANKS
+    switches = (Switch("TORCH_TPU_LAUNCH_BLOCKING", SLOW, WAITS),)
 
     def variables(self, scratch: Path, alone: bool) -> dict[str, str | None]:
-        removed = ("TORCH_DEVICE_BACKEND_AUTOLOAD", *(_OTHER_HOSTS if alone else ()))
+        removed = (*_ALWAYS_REMOVED, *(_OTHER_HOSTS if alone else ()))
         variables: dict[str, str | None] = {name: None for name in removed if name in os.environ}
+        # Ranks would make the jobs' cache in /dev/shm, as root in a prolog, and leave it there.
+        variables["TORCH_TPU_TIER2_COMPILATION_CACHE"] = "disabled"
         return variables | libtpu_variables(self._share, os.environ, scratch, alone)
 
     def worker_variables(self, index: int, count: int) -> dict[str, str]:
@@ -94,6 +104,11 @@ class TorchTpuBackend(TpuHostBackend):
         import torch
 
         torch.accelerator.synchronize(device)
+
+    def dispatch(self, device: torch.device) -> None:
+        """By default each operation starts at once. In this mode, one whose result is dropped would never run."""
+        if os.environ.get("TORCH_TPU_DEFER_AND_FUSE", "0") != "0":
+            self.synchronize(device)
 
     def free_memory(self, device: torch.device) -> int | None:
         import torch

@@ -17,10 +17,15 @@ _SLICE_VARIABLES = (
     "TPU_CHIPS_PER_PROCESS_BOUNDS",
     "TPU_PROCESS_PORT",
     "TPU_TOPOLOGY",
-    "TPU_TOPOLOGY_WRAP",
     "MEGASCALE_COORDINATOR_ADDRESS",
     "MEGASCALE_NUM_SLICES",
     "MEGASCALE_SLICE_ID",
+    # GKE sets these for a whole slice. The last is for slices of 64 chips or more.
+    "ALT",
+    "WRAP",
+    "HOST_BOUNDS",
+    "CHIPS_PER_HOST_BOUNDS",
+    "ENABLE_ICI_RESILIENCY",
 )
 BOUNDS = ("TPU_CHIPS_PER_PROCESS_BOUNDS", "TPU_CHIPS_PER_HOST_BOUNDS", "TPU_PROCESS_BOUNDS", "TPU_HOST_BOUNDS")
 
@@ -55,6 +60,9 @@ def _one_host_variables(share: Share, environ: Mapping[str, str]) -> dict[str, s
         "TPU_ACCELERATOR_TYPE": _host_type(share, environ),
         "TPU_HOST_BOUNDS": "1,1,1",
         "TPU_CHIPS_PER_HOST_BOUNDS": _shape(share, environ),
+        # Only a larger slice is a torus, twisted or not.
+        "TPU_TOPOLOGY_WRAP": "false,false,false",
+        "TPU_TOPOLOGY_ALT": "false",
         "TPU_WORKER_HOSTNAMES": "localhost",
         "TPU_WORKER_ID": "0",
     }
