@@ -122,3 +122,9 @@ def test_the_memory_test_inverts_without_the_control_processor():
 )
 def test_the_collectives_that_hccl_lacks(chip, count, expected):
     assert set(lacking_collectives(chip, count)) == expected
+
+
+@pytest.mark.parametrize(("level", "codes"), [("2", []), ("", []), ("3", ["variable-invalid"])])
+def test_the_task_queue_is_off_and_a_level_that_would_kill_the_job_is_named(tmp_path, level, codes):
+    assert NpuBackend().variables(tmp_path, alone=True)["TASK_QUEUE_ENABLE"] == "0"
+    assert [one.code for one in NpuBackend().inspect_variables({"TASK_QUEUE_ENABLE": level}).findings] == codes

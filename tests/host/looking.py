@@ -1,5 +1,7 @@
 """The host's inspections, by the kind of back end. The kind `other` is one from outside."""
 
+from unittest import mock
+
 from pytest_accelsmoke.backends import inspection, registry
 from pytest_accelsmoke.backends.base import Backend
 from pytest_accelsmoke.host import resources
@@ -37,3 +39,9 @@ def arithmetic_overrides(kind, environ):
 
 def open_monitor(kind):
     return backend_for(kind).open_monitor()
+
+
+def after_the_checks(monitor, device, samples=()):
+    """An Ascend's monitor looks again only if some time has passed."""
+    with mock.patch("pytest_accelsmoke.backends.ascend.monitor._CURRENT_SECONDS", 0):
+        return monitor.health_under_load(device, list(samples))

@@ -6,7 +6,7 @@ from pytest_accelsmoke.backends.ascend.npu_smi import parse_chips, read_chips
 from pytest_accelsmoke.host.readings import Holder, Sample
 from pytest_accelsmoke.results import Device
 from tests.host.findings import brief, only
-from tests.host.looking import inspect_layers, open_monitor
+from tests.host.looking import after_the_checks, inspect_layers, open_monitor
 from tests.shared_data import shared_data
 from tests.simulators.machine import npu_smi_table
 
@@ -104,7 +104,7 @@ def test_chip_that_goes_bad_under_load(node):
     monitor.health(npu(0))
     assert monitor.sample(npu(0)) == Sample(temperature_c=41, power_w=95.5)
     node.set_npu_smi(npu_smi_table([{"health": "Critical"}, {}, {}, {}]))
-    inspection = monitor.health_under_load(npu(0), [Sample(temperature_c=101, power_w=300)])
+    inspection = after_the_checks(monitor, npu(0), [Sample(temperature_c=101, power_w=300)])
     assert brief(inspection) == ["npu-health fail hardware", "npu-hot warn hardware"]
     assert (inspection.metrics["temperature_c"], inspection.metrics["power_w"]) == (101, 300)
 

@@ -1,6 +1,7 @@
 """Fault codes, ECC, links, ports and slices of Ascend chips."""
 
 import contextlib
+import time
 
 import pytest
 from hypothesis import given, settings
@@ -15,7 +16,7 @@ from pytest_accelsmoke.engine import health
 from pytest_accelsmoke.metrics import metric_of
 from pytest_accelsmoke.results import Device
 from tests.host.findings import brief
-from tests.host.looking import inspect_layers, open_monitor
+from tests.host.looking import after_the_checks, inspect_layers, open_monitor
 from tests.simulators import ascend_tools
 from tests.simulators.ascend_tools import set_ecc, set_hccs, set_port
 from tests.simulators.machine import npu_smi_table
@@ -36,7 +37,7 @@ def during_run(change):
     monitor = open_monitor("npu")
     monitor.health(FIRST)
     change()
-    return monitor.health_under_load(FIRST, [])
+    return after_the_checks(monitor, FIRST)
 
 
 def test_a_healthy_chip(node):
@@ -123,6 +124,41 @@ def test_a_query_that_is_refused_or_slow_is_not_checked(node, monkeypatch):
         ["ECC errors", "HCCS links"],
     )
     assert "ecc_uncorrected_errors" not in found.metrics
+
+
+def passive_look():
+    monitor = open_monitor("npu")
+    devices = monitor.devices()
+    for device in devices:
+        monitor.facts(device)
+    found = [monitor.health(device) for device in devices]
+    return [one.include(monitor.health_under_load(device, [])) for one, device in zip(found, devices, strict=True)]
+
+
+def test_a_passive_look_asks_each_question_once(machine):
+    machine.add_npus(8)
+    assert [one.not_checked for one in passive_look()] == [[]] * 8
+    assert len(ascend_tools.calls(machine)) == len(set(ascend_tools.calls(machine))) == 1 + 3 * 8
+
+
+def test_slow_answers_share_one_limit_and_fault_codes_come_first(machine, monkeypatch):
+    machine.add_npus(8).set_npu_smi(npu_smi_table([{}] * 7 + [{"health": "Alarm"}]))
+    for script in machine.path("/usr/local/sbin/npu-smi.answers").glob("info -t *.sh"):
+        script.write_text("exec /bin/sleep 60")
+    ascend_tools.set_codes(machine, 7, "A4025021")
+    monkeypatch.setattr("pytest_accelsmoke.backends.ascend.monitor._QUERIES_AT_ONCE", 1)
+    monkeypatch.setattr("pytest_accelsmoke.backends.ascend.monitor._QUERY_SECONDS", 0.5)
+    began = time.monotonic()
+    found = passive_look()
+    # With a limit for each of them, the 24 queries would take 12 s.
+    assert time.monotonic() - began < 6
+    assert [brief(one) for one in found] == [[]] * 7 + [["npu-health note hardware"]]
+    assert all("no answer" in one.not_checked[0] for one in found)
+
+
+def test_the_ecc_counts_of_a_310b():
+    text = ascend_tools.lines({"Single-bit Error Count": 3, "Double-bit Error Count": 1, "Chip ID": 0})
+    assert details.parse_ecc(text, 0) == details.Ecc(3, 1, 0)
 
 
 @settings(derandomize=True, max_examples=100, deadline=None, database=None)

@@ -76,7 +76,8 @@ class NpuBackend(Backend):
         return packages.install_command()
 
     def inspect_variables(self, environ: Mapping[str, str]) -> Inspection:
-        return Survey().report(_judge_hccl_timeout(environ)).include(inspect_interfaces("HCCL_SOCKET_IFNAME", environ))
+        survey = Survey().report(_judge_hccl_timeout(environ)).report(_judge_task_queue(environ))
+        return survey.include(inspect_interfaces("HCCL_SOCKET_IFNAME", environ))
 
     def needs(self) -> Needs:
         return Needs(basics=True)
@@ -91,6 +92,9 @@ class NpuBackend(Backend):
             "ASCEND_WORK_PATH": str(scratch),
             "ASCEND_CACHE_PATH": str(scratch),
             "ASCEND_PROCESS_LOG_PATH": str(scratch / "log"),
+            # After one error, as for an operator that the chip lacks, the queue silently drops every later operation.
+            # Their uninitialised results would look like a faulty chip's.
+            "TASK_QUEUE_ENABLE": "0",
         }
         variables.update((name, None) for name in _HIDES_FALLBACKS if name in os.environ)
         if alone:
@@ -147,6 +151,13 @@ def _judge_hccl_timeout(environ: Mapping[str, str]) -> Finding | None:
     if not seconds or (re.fullmatch("[0-9]{1,9}", seconds) and int(seconds) in _HCCL_CONNECT_SECONDS):
         return None
     return variable_finding(INVALID, "HCCL_CONNECT_TIMEOUT", environ, "is outside HCCL's range of 120 to 7200 seconds")
+
+
+def _judge_task_queue(environ: Mapping[str, str]) -> Finding | None:
+    """The run replaces this variable. torch_npu reads a value that is no number as 0."""
+    if not re.match(r"\s*(-0*[1-9]|0*([3-9]|[1-9][0-9]))", environ.get("TASK_QUEUE_ENABLE", "")):
+        return None
+    return variable_finding(INVALID, "TASK_QUEUE_ENABLE", environ, "is refused by torch_npu, which takes 0, 1 or 2")
 
 
 def _npu() -> Any:

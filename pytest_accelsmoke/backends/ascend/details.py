@@ -41,7 +41,7 @@ def parse_ecc(text: str, chip: int | None) -> Ecc:
     """The answer is for a card, and the lines of each of its chips end with that chip's id."""
     *parts, _ = re.split(r"(?im)^[ \t]*Chip ID[ \t]*:[ \t]*([0-9]+)", text)
     of_chip = dict(zip(parts[1::2], parts[::2], strict=True)).get(str(chip or 0), "") if parts else text
-    fields = _fields(of_chip)
+    fields = _fields(of_chip.replace("-bit", " bit"))  # The spelling of a 310 and a 310B.
 
     def counts(ending: str) -> list[int]:
         return [count for name, value in fields.items() if name.endswith(ending) for count in _numbers(value)]

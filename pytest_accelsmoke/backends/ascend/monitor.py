@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import subprocess
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import product
 from typing import TypeVar
 
 from pytest_accelsmoke.backends.ascend import details, layers, rules
@@ -18,10 +20,11 @@ from pytest_accelsmoke.host.survey import Survey
 from pytest_accelsmoke.results import Device
 
 T = TypeVar("T")
-# npu-smi is slow and reports on all chips at once, so one table serves the calls that come close together.
-_TABLE_SECONDS = 1.0
-# Every other query is of one chip, so they run side by side. One that is slow is given up, and is no stuck device.
-_QUERIES_AT_ONCE, _QUERY_SECONDS = 8, 4.0
+# A call to npu-smi takes up to a second, so what it has said counts as current for this long.
+_CURRENT_SECONDS = 1.0
+# The queries of single chips run side by side, and their time counts from when they are queued. So all of one look
+# end within this limit, however many chips there are. One that is given up is no stuck device.
+_QUERIES_AT_ONCE, _QUERY_SECONDS = 16, 5.0
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,8 @@ class AscendMonitor(Monitor):
         self._chips: list[Chip] = []
         self._problem: ToolError | None = None
         self._read_at: float | None = None
-        self._checks_are_running = False
+        # When the look before the checks ended. None before that, and once the look after them has begun.
+        self._checks_began: float | None = None
         self._starts: dict[str, _Reading] = {}
         self._threads = ThreadPoolExecutor(_QUERIES_AT_ONCE)
         self._answers: dict[tuple[str, ...], Future[str]] = {}
@@ -55,10 +59,10 @@ class AscendMonitor(Monitor):
     def facts(self, device: Device) -> DeviceFacts:
         is_virtual = "vir" in device.name or layers.has_only_virtual_nodes()
         try:
-            chip = self._chip(device)
+            chip = self._current_chip(device)
         except ToolError:
             return DeviceFacts(is_slice=is_virtual)
-        self._ask_ahead("board")
+        self._ask_ahead("health", "ecc", "hccs", "board")
         facts = DeviceFacts(self._physical_index(chip), chip.pci, holders=chip.holders)
         facts.is_slice = is_virtual or chip.is_slice
         with contextlib.suppress(ToolError):
@@ -66,12 +70,13 @@ class AscendMonitor(Monitor):
         return numa.with_socket(facts)
 
     def health(self, device: Device) -> Survey:
-        self._checks_are_running = True
         try:
             chip = self._chip(device)
+            survey, self._starts[device.id] = self._inspect(chip, _Reading())
         except ToolError as error:
             return Survey(not_checked=[f"NPU health: {error}"])
-        survey, self._starts[device.id] = self._inspect(chip, _Reading())
+        finally:
+            self._checks_began = time.monotonic()
         survey.report(rules.judge_memory(chip))
         if chip.memory_mib:
             survey.metrics["memory_used_bytes"] = chip.memory_mib[0] * 2**20
@@ -84,8 +89,9 @@ class AscendMonitor(Monitor):
                 raise ToolError("the chip's physical id is unknown")
             others = {self._physical_index(chip) for chip in self._chips} - {port, None}
             links = {each: self._ask("hccn_tool", "-i", str(each), "-link", "-g") for each in (port, *others)}
+            probes = {each: self._ask("hccn_tool", "-i", str(each), "-net_health", "-g") for each in links}
             if details.parse_link(links.pop(port).result()):
-                answer = self._ask("hccn_tool", "-i", str(port), "-net_health", "-g").result()
+                answer = probes[port].result()
                 return Survey().report(rules.judge_net_health(details.parse_net_health(answer), port)).about(device)
         except ToolError as error:
             return Survey(not_checked=[f"the NPU's network port: {error}"])
@@ -95,15 +101,17 @@ class AscendMonitor(Monitor):
 
     def sample(self, device: Device) -> Sample | None:
         try:
-            chip = self._chip(device)
+            chip = self._current_chip(device)
         except ToolError:
             return None
         return Sample(temperature_c=chip.temperature_c, power_w=chip.power_w)
 
     def health_under_load(self, device: Device, samples: list[Sample]) -> Survey:
-        if self._checks_are_running:
-            # The last answers may be from before the load ended.
-            self._checks_are_running, self._read_at, self._answers = False, None, {}
+        began, self._checks_began = self._checks_began, None
+        # A passive check has run nothing in between, and needs no second look.
+        if began is not None and time.monotonic() - began >= _CURRENT_SECONDS:
+            self._read_at, self._answers = None, {}
+            self._ask_ahead("ecc", "hccs")
         try:
             chip = self._chip(device)
         except ToolError as error:
@@ -119,7 +127,7 @@ class AscendMonitor(Monitor):
         return survey.about(device)
 
     def _inspect(self, chip: Chip, before: _Reading) -> tuple[Survey, _Reading]:
-        self._ask_ahead("ecc", "hccs")
+        self._ask_ahead("health", "ecc", "hccs")
         survey = Survey()
 
         def read(subject: str, topic: str, parse: Callable[[str], T]) -> T | None:
@@ -149,9 +157,11 @@ class AscendMonitor(Monitor):
         return any(any(links.lanes) for links in readings if links)
 
     def _ask_ahead(self, *topics: str) -> None:
-        for position in layers.selection(len(self._chips), os.environ).chosen:
-            for topic in topics:
-                self._query(self._chips[position], topic)
+        """Queue the topics for every visible chip, the most important first."""
+        chips = [self._chips[position] for position in layers.selection(len(self._chips), os.environ).chosen]
+        for topic, chip in product(topics, chips):
+            if topic != "health" or chip.health.lower() != "ok":
+                self._query(chip, topic)
 
     def _query(self, chip: Chip, topic: str) -> Future[str]:
         of_card = topic in ("board", "ecc")
@@ -159,7 +169,7 @@ class AscendMonitor(Monitor):
 
     def _ask(self, *command: str) -> Future[str]:
         if command not in self._answers:
-            self._answers[command] = self._threads.submit(run_tool, *command, seconds=_QUERY_SECONDS)
+            self._answers[command] = self._threads.submit(_run_by, time.monotonic() + _QUERY_SECONDS, *command)
         return self._answers[command]
 
     def _physical_index(self, chip: Chip) -> int | None:
@@ -169,8 +179,15 @@ class AscendMonitor(Monitor):
             return layers.node_number(nodes[self._chips.index(chip)])
         return chip.physical_index
 
+    def _current_chip(self, device: Device) -> Chip:
+        """As `_chip`, but while the checks run, from a table that is still current."""
+        if self._checks_began is not None and time.monotonic() - (self._read_at or 0) > _CURRENT_SECONDS:
+            self._read_at = None
+        return self._chip(device)
+
     def _chip(self, device: Device) -> Chip:
-        if self._read_at is None or time.monotonic() - self._read_at > _TABLE_SECONDS:
+        """One table serves the whole of a look, since it has every chip."""
+        if self._read_at is None:
             try:
                 self._chips, self._problem = read_chips(), None
             except ToolError as error:
@@ -181,6 +198,13 @@ class AscendMonitor(Monitor):
         if chip := _find(device, self._chips):
             return chip
         raise ToolError("npu-smi lists no chip that is certain to be this device")
+
+
+def _run_by(deadline: float, name: str, *arguments: str) -> str:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        if (seconds := deadline - time.monotonic()) > 0:
+            return run_tool(name, *arguments, seconds=seconds)
+    raise ToolError(f"{name} gave no answer within {_QUERY_SECONDS:g} s")
 
 
 def _parsed(answer: Future[str], parse: Callable[[str], T]) -> T | None:

@@ -15,7 +15,7 @@ class ToolError(Exception):
 
 
 def run_tool(name: str, *arguments: str, seconds: float | None = None) -> str:
-    """Return what a tool prints, whatever its exit status."""
+    """Return what a tool prints, whatever its exit status. Raises TimeoutExpired after `seconds`."""
     folders = [os.environ.get("PATH", ""), *(str(system.locate(folder)) for folder in _FOLDERS)]
     program = shutil.which(name, path=os.pathsep.join(filter(None, folders)))
     if program is None:
@@ -25,6 +25,4 @@ def run_tool(name: str, *arguments: str, seconds: float | None = None) -> str:
         result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds, check=False)
     except OSError as error:
         raise ToolError(f"{name} does not start ({error.strerror})") from None
-    except subprocess.TimeoutExpired:
-        raise ToolError(f"{name} gave no answer within {seconds:g} s") from None
     return decode(result.stdout) + decode(result.stderr)
