@@ -2,30 +2,25 @@
 
 import re
 import sys
-import time
-from contextlib import closing
 from dataclasses import replace
 
 from pytest_accelsmoke.cli.check import parse_options
 from pytest_accelsmoke.engine import network
-from pytest_accelsmoke.engine.health import Health
 from pytest_accelsmoke.engine.passive import passive_check
 from pytest_accelsmoke.engine.publishing import publish, publish_start
-from pytest_accelsmoke.engine.startup import Startup
 from pytest_accelsmoke.errors import InputError
 from pytest_accelsmoke.fleet.drain import PASSIVE_LEVEL, saw_no_fault
 from pytest_accelsmoke.host.network.inspection import EarlierLook
 from pytest_accelsmoke.options import OPTIONS
 from pytest_accelsmoke.record_file import record_json, timestamp_now
 from pytest_accelsmoke.reports.terminal import TerminalPainter, summary_lines
-from pytest_accelsmoke.results import Device, Finding, Record
+from pytest_accelsmoke.results import Record
 from pytest_accelsmoke.settings import Settings
 from pytest_accelsmoke.streams import protect_streams
 from pytest_accelsmoke.text import counted
 from pytest_accelsmoke.verdict import verdict_line
 
 _USEFUL_OPTIONS = ("", "expect", "ignore", "escalate", "strict", "path", "json", "prometheus", "host", "timeout")
-_SECONDS_FOR_PROCESSES = 20.0
 
 
 def main(arguments: list[str]) -> int:
@@ -51,19 +46,9 @@ def main(arguments: list[str]) -> int:
 
 
 def passive_record(settings: Settings, last_look: EarlierLook | None = None) -> Record:
-    """Run the passive check, and note which devices are in use. It writes no file."""
-    began = time.monotonic()
-    # A second reader of the driver, for the processes. It starts now, so that it is ready when the check ends.
-    with closing(Startup(settings.kind, loads_torch=False)) as startup:
-        tree, backend = startup.tree, None if startup.refusal else startup.backend
-        driver = tree and backend and Health(tree, backend, replace(settings, timeout=_SECONDS_FOR_PROCESSES))
-        record = passive_check(replace(settings, json=None, prometheus=None, baseline=None, checkpoints=()), last_look)
-        # A driver that has hung once would hang again.
-        if driver and not any(finding.code in ("hang", "out-of-time") for finding in record.findings):
-            record.findings += [_in_use(device) for device in record.devices if driver.is_in_use(device)]
+    """Run the passive check, and word its verdict for people. It writes no file."""
+    record = passive_check(replace(settings, json=None, prometheus=None, baseline=None, checkpoints=()), last_look)
     record.level = PASSIVE_LEVEL
-    record.seconds = round(time.monotonic() - began, 2)
-
     leading = record.findings
     if saw_no_fault(record):
         message = "no fault seen: nothing was computed, so only `accelsmoke check` can tell that a job will run"
@@ -76,11 +61,6 @@ def passive_record(settings: Settings, last_look: EarlierLook | None = None) -> 
     # No device is proven to work, so a count of the working ones would mislead.
     record.summary = re.sub(r" [0-9]+/[0-9]+ devices(?=  passive)", f" {counted(len(record.devices), 'device')}", line)
     return record
-
-
-def _in_use(device: Device) -> Finding:
-    message = "the device is in use: the driver shows a process on it"
-    return Finding("device-shared", "note", "busy", message, "", "none", device.id)
 
 
 def _exit_code(record: Record, strict: bool) -> int:

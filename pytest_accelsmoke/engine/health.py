@@ -60,11 +60,6 @@ class Health:
         """Count the processes on a device, our own workers among them."""
         return len((self._ask(device, _ask_monitor, "facts", device) or DeviceFacts()).holders)
 
-    def is_in_use(self, device: Device) -> bool:
-        """Whether the driver lists a process on the device, or shows the sign of one that it does not list."""
-        facts = self._ask(device, _ask_monitor, "facts", device) or DeviceFacts()
-        return bool(facts.holders or facts.unlisted_use)
-
     def watch(self, pool: WorkerPool) -> None:
         self._from_ranks = pool.readings
         if self._settings.level != "quick":

@@ -1,5 +1,7 @@
 """Signs of other processes on a device: one that keeps us out makes it busy, and one that lets us in, shared."""
 
+from collections.abc import Mapping
+
 from pytest_accelsmoke.analysis.failures import busy
 from pytest_accelsmoke.analysis.observations import Result
 from pytest_accelsmoke.host.readings import DeviceFacts
@@ -17,6 +19,16 @@ def judge_holders(device: Device, facts: DeviceFacts) -> Finding | None:
         return busy(f"the device is busy: it takes one process at a time, and {names} holds it", device.id)
     sign = f"{names} is using it" if facts.holders else facts.unlisted_use
     return shared(device, sign) if sign else None
+
+
+def in_use(facts: Mapping[str, DeviceFacts]) -> list[Finding]:
+    """Return a note for each device on which the driver lists a process, or shows the sign of an unlisted one."""
+    message = "the device is in use: the driver shows a process on it"
+    return [
+        Finding("device-shared", "note", "busy", message, "", "none", device)
+        for device, known in facts.items()
+        if known.holders or known.unlisted_use
+    ]
 
 
 def judge_memory_in_use(device: Device, result: Result) -> Finding | None:

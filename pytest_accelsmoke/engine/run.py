@@ -11,7 +11,7 @@ from pytest_accelsmoke.analysis.blame import blame_node
 from pytest_accelsmoke.analysis.observations import Result
 from pytest_accelsmoke.analysis.policy import with_policy
 from pytest_accelsmoke.checks.suite import Job, check_named
-from pytest_accelsmoke.engine import judging, network, planning
+from pytest_accelsmoke.engine import judging, network, occupancy, planning
 from pytest_accelsmoke.engine.cluster.member import Member, join_cluster
 from pytest_accelsmoke.engine.discovery import Discovery, discover, look_at_layers, without_repeats
 from pytest_accelsmoke.engine.events import Inbox
@@ -207,6 +207,8 @@ class Run:
             if startup.loader is not None:
                 node = Node(settings, startup.loader.backend, found.inventory, self._header.devices, facts)
                 self._pool = WorkerPool(node, startup.loader, found.owner)
+            else:
+                report(None, Result.of(Inspection(occupancy.in_use(facts))))
         if self._pool is not None and self._baseline is not None:
             report(None, Result.of(Inspection(planning.unused_baseline(self._baseline, found.selected))))
         if self._pool is not None and settings.checks is not None:

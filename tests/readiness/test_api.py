@@ -60,4 +60,4 @@ def test_passive_check_reads_the_driver_beside_a_job(tmp_path, monkeypatch, stat
     record = passive_check(Settings("cuda", host="tn03"))
     assert [(cause.code, cause.device) for cause in drain_causes(record)] == [(code, "cuda:1") for code in causes]
     assert [device.id for device in record.devices] == ["cuda:0", "cuda:1"]
-    assert not [finding for finding in record.findings if finding.blame == "busy"]
+    assert [(one.device, one.severity) for one in record.findings if one.blame == "busy"] == [("cuda:0", "note")]
