@@ -79,19 +79,34 @@ def test_port_that_nccl_is_told_to_use_is_not_unused(machine, monkeypatch, adapt
 
 
 @pytest.mark.parametrize(
-    ("flags", "carriers", "master", "expected"),
-    [("0x1003", 1, None, [FAILS]), ("0x1003", 0, None, []), ("0x1002", 1, None, []), ("0x1003", 1, "bond0", [])],
+    ("flags", "carriers", "above", "expected"),
+    [
+        ("0x1003", 1, "", [FAILS]),
+        ("0x1003", 0, "", []),
+        ("0x1002", 1, "", []),
+        ("0x1003", 1, "upper_front", []),
+        ("0x1003", 1, "upper_bond0/upper_bond0.100/upper_front", []),
+        ("0x1003", 1, "upper_bond1", [FAILS]),
+    ],
 )
-def test_roce_port_was_up_if_its_interface_had_a_carrier_and_is_wanted(machine, flags, carriers, master, expected):
+def test_roce_port_was_up_if_its_interface_had_a_carrier_and_is_wanted(machine, flags, carriers, above, expected):
     interface = f"{ADAPTERS}/mlx5_1/device/net/eth1"
     add(machine, [{"layer": "Ethernet"}, NO_CARRIER])
     machine.write(f"{interface}/flags", flags).write(f"{interface}/carrier_up_count", carriers)
     routes = [
-        f"{name}\t00000000\t0100000A\t0003\t0\t0\t{cost}\t00000000\t0" for name, cost in (("eth1", 200), ("bond0", 9))
+        f"{name}\t00000000\t0100000A\t0003\t0\t0\t{cost}\t00000000\t0" for name, cost in (("eth1", 200), ("front", 9))
     ]
     machine.write("/proc/net/route", "\n".join(routes))
-    if master:
-        machine.link(f"{interface}/master", f"../{master}")
+    machine.write(f"{interface}/{above}/operstate", "up")
+    assert brief(look()) == expected
+
+
+@pytest.mark.parametrize(("product_data", "expected"), [("MLX:SMDL=SW_MNG:MODL=C7010Z", []), ("MLX:MODL=CX7", [FAILS])])
+def test_ports_that_manage_the_nvswitches_are_no_rails(machine, product_data, expected):
+    for number in range(4):
+        machine.write(f"/sys/devices/0000:05:00.{number}/vpd", "" if number else product_data)
+        machine.link(f"{ADAPTERS}/mlx5_{number}/device", f"../../../devices/0000:05:00.{number}")
+    add(machine, [{"rate": 100}] * 3 + [DOWN | {"times_down": 1}])
     assert brief(look()) == expected
 
 

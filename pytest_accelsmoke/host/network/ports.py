@@ -1,14 +1,18 @@
 """Reads the InfiniBand and RoCE ports from sysfs."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pytest_accelsmoke.host import pci, system
 from pytest_accelsmoke.host.variables import matches_list
 
 _ADAPTERS = "/sys/class/infiniband"
 _INTERFACE_UP = 0x1
+# In the product data of the adapter of four functions through which an HGX B200 or B300 manages its NVSwitches.
+_SWITCH_MANAGER = "SMDL=SW_MNG"
+_MOST_ORDINARY_FUNCTIONS = 2
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ class Port:
     gigabits: float
     # The folder of its Ethernet interface, if it has one.
     interface: str | None
-    # It carries the node's default route, or is one leg of the bond that does.
+    # It carries the node's default route, also under a bond, a VLAN or a bridge; or it manages the NVSwitches.
     is_management: bool
 
     @property
@@ -64,7 +68,9 @@ def read_ports() -> list[Port]:
     adapters = system.entries(_ADAPTERS)
     adapters = [name for name in adapters if not system.exists(f"{_ADAPTERS}/{name}/device/physfn")] or adapters
     routed = _default_interface() if adapters else None
-    return [_read(name, number, routed) for name in adapters for number in system.entries(f"{_ADAPTERS}/{name}/ports")]
+    ports = [_read(name, number, routed) for name in adapters for number in system.entries(f"{_ADAPTERS}/{name}/ports")]
+    managers = _switch_managers(ports)
+    return [replace(port, is_management=True) if port in managers else port for port in ports]
 
 
 def carries_nccl(ports: list[Port], environ: Mapping[str, str]) -> bool:
@@ -91,8 +97,27 @@ def _read(adapter: str, number: str, routed: str | None) -> Port:
         physical_state=physical_state or "no answer",
         gigabits=float(system.search(f"{folder}/rate", r"^(\d+(?:\.\d+)?) Gb") or 0),
         interface=interface,
-        is_management=bool(name and routed in (name, system.link_target(f"{interface}/master").rpartition("/")[2])),
+        is_management=interface is not None and routed in _stacked_on(interface),
     )
+
+
+def _stacked_on(interface: str) -> set[str]:
+    """Return the names of the interface in this folder and of all above it, such as bond0 and bond0.100."""
+    uppers = (f"{interface}/{entry}" for entry in system.entries(interface) if entry.startswith("upper_"))
+    return {interface.rpartition("/")[2].removeprefix("upper_")}.union(*map(_stacked_on, uppers))
+
+
+def _switch_managers(ports: list[Port]) -> list[Port]:
+    """Product data is slow to read and needs root, so only an adapter with many InfiniBand functions is asked."""
+    slots = {port: port.address[:-2] for port in ports if port.address and port.model[1] == "InfiniBand"}
+    sizes = Counter(slots.values())
+    marked = {
+        slot
+        for port, slot in slots.items()
+        if sizes[slot] > _MOST_ORDINARY_FUNCTIONS
+        and _SWITCH_MANAGER in system.read(f"{_ADAPTERS}/{port.adapter}/device/vpd")
+    }
+    return [port for port, slot in slots.items() if slot in marked]
 
 
 def _interface_name(device: str, number: str) -> str | None:
