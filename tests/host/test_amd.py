@@ -122,6 +122,8 @@ def test_a_counter_that_was_out_of_reach_at_first_has_not_risen(gpus):
         ([UNCORRECTABLE, *RESET], HOUR, ["ecc-uncorrected warn hardware", "gpu-reset note unknown"]),
         ([UNCORRECTABLE, *RESET], 3 * HOUR, []),
         (["Saved bad pages 176 reaches threshold value 128", *RESET], 9 * HOUR, ["pages-retired fail hardware"]),
+        (["RAS records:176 exceed threshold:128"], 9 * HOUR, ["pages-retired fail hardware"]),
+        (["RAS records:120 exceeds 90% of threshold:128"], 60, []),
         (["GPU reset(2) failed"], 9 * HOUR, ["gpu-recovery-needed fail hardware"]),
         (["GPU reset(2) failed", *RESET], 9 * HOUR, []),
         (["Poison is consumed by client 10, kick off gpu reset flow"], 60, ["ecc-uncorrected warn hardware"]),

@@ -12,7 +12,8 @@ from pytest_accelsmoke.text import one_line
 _RESET_SECONDS, _FRESH_SECONDS, _RECENT_SECONDS = 2 * 60, 10 * 60, 2 * 60 * 60
 _ADDRESS = re.compile(r"\b[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]\b")
 _PATTERNS = {
-    "worn": r"Saved bad pages \d+ reaches threshold",
+    # The first is logged once, as it happens. The second is logged at every boot after it.
+    "worn": r"Saved bad pages \d+ reaches threshold|RAS records:\d+ exceed threshold",
     "dead": r"GPU reset\(\d+\) failed|ASIC reset failed|Fatal error during GPU init|device lost from bus",
     # The totals are printed again with every later error.
     "uncorrectable": r"\b[1-9]\d* (?:new )?uncorrectable hardware errors detected in (?!total)"
