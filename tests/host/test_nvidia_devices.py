@@ -67,6 +67,11 @@ def test_peaks_are_those_of_the_datasheet(node):
     assert (facts().memory_peak_gbps, facts().link_peak_gbps) == pytest.approx((4800, 63), rel=0.01)
 
 
+def test_virtual_gpu_is_not_held_to_the_peaks_of_its_card(node):
+    node.set_nvml(gpus=[{"virtualization": 2}])
+    assert (facts().memory_peak_gbps, facts().link_peak_gbps) == (None, None)
+
+
 def test_holders_and_exclusive_mode(node):
     node.add_process(7, "train.py").set_nvml(gpus=[{"processes": [7, 8], "compute_mode": 3}])
     assert (facts().holders, facts().exclusive) == ([Holder(7, "train.py"), Holder(8)], True)

@@ -8,6 +8,7 @@ from tests.host.looking import open_monitor
 from tests.simulators.machine import gpu_address, gpu_uuid
 
 GPU = Device("cuda:0", "NVIDIA H200", uuid=gpu_uuid(0).removeprefix("GPU-"))
+CHECKSUM = "nvmlDeviceGetInforomConfigurationChecksum"
 SXID = "nvidia-nvswitch0: SXid (PCI:0000:05:00.0): 20034, Fatal, Link 62 LTSSM Fault Up"
 
 
@@ -62,7 +63,7 @@ def test_healthy_gpu_lists_what_it_does_not_support(node):
         ({"unrepairable": 1}, "memory-unrepairable fail hardware", "inspect"),
         ({"ecc_mode": [0, 0]}, "ecc-off warn system", "configure"),
         ({"ecc_mode": [0, 1]}, "ecc-off warn system", "reboot"),
-        ({"errors": {"nvmlDeviceGetRemappedRows": "CORRUPTED_INFOROM"}}, "inforom-corrupt warn hardware", "inspect"),
+        ({"errors": {CHECKSUM: "CORRUPTED_INFOROM"}}, "inforom-corrupt warn hardware", "inspect"),
         ({"ecc_uncorrected": 1}, "ecc-uncorrected warn hardware", "reset"),
         ({"ecc_corrected": 5000}, "ecc-history note hardware", "none"),
         ({"ecc_uncorrected_lifetime": 2}, "ecc-history note hardware", "none"),
@@ -91,6 +92,7 @@ def test_fault_at_rest(node, readings, expected, action):
         {"fabric": [3, 3]},
         {"retirement_pending": 0, "retired_pages": 0},
         {"compute_mode": 3},
+        {"inforom_checksum": None},
         {"ecc_mode": [0, 0], "default_ecc_mode": 0},
         {"ecc_mode": [0, 0], "default_ecc_mode": None},
         {"ecc_mode": [0, 0], "virtualization": 2},
@@ -154,9 +156,20 @@ def test_run_without_load_finds_a_lasting_slowdown_and_does_not_judge_the_link(n
     assert inspection.not_checked == ["PCIe link: no reading under load"]
 
 
-def test_card_in_a_narrow_slot_is_healthy(node):
-    node.add_pci(gpu_address(0), 0x10DE, 0x2335, 0x030200, "nvidia", slot_width=8)
-    assert brief(under_load(node, {"link_width": 8})) == []
+@pytest.mark.parametrize(
+    ("file", "most", "reading", "healthy"),
+    [
+        ("../max_link_width", 8, "link_width", 8),
+        ("max_link_width", 8, "link_width", 8),
+        ("../max_link_speed", "16.0 GT/s PCIe", "link_generation", 4),
+        ("../max_link_speed", "8 GT/s", "link_generation", 3),
+        ("../max_link_speed", "Unknown", "link_generation", 5),
+    ],
+)
+def test_link_is_judged_by_what_the_slot_and_the_card_have(node, file, most, reading, healthy):
+    node.write(f"/sys/bus/pci/devices/{gpu_address(0)}/{file}", most)
+    assert brief(under_load(node, *[{reading: healthy}] * 2)) == []
+    assert brief(under_load(node, *[{reading: healthy // 2}] * 2)) == ["pcie-link-degraded warn hardware"]
 
 
 @pytest.mark.parametrize(

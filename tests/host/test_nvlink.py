@@ -78,6 +78,18 @@ def test_behind_a_switch_every_link_must_be_up(machine, on_the_bus, gpus, expect
     assert first_gpu(machine, [gpu if on_the_bus else gpu | JOINED for gpu in gpus]) == expected
 
 
+@pytest.mark.parametrize(
+    ("count", "virtualization", "links", "expected"),
+    [(4, 1, 6, []), (4, 1, 5, [WARNS]), (4, 0, 6, [FAILS]), (8, 1, 6, [FAILS])],
+)
+def test_guest_with_a_part_of_the_switches_has_a_part_of_the_links(machine, count, virtualization, links, expected):
+    gpus = [
+        {"name": "NVIDIA A100-SXM4-80GB", "nvlinks": [1] * up + [0] * (12 - up), "virtualization": virtualization}
+        for up in (links, *[6] * (count - 1))
+    ]
+    assert first_gpu(machine.add_gpus(count).add_nvswitches(), gpus) == expected
+
+
 def test_link_that_goes_down_in_the_run(machine):
     assert first_gpu(machine.add_gpus(2), [ALL_LINKS] * 2, later=ONE_DOWN) == [FAILS]
 
@@ -120,6 +132,10 @@ def test_only_a_rise_of_errors_counts(machine, supported, field, rise, severity)
         ([3, 0, 0x19A], ["fabric-unhealthy fail system"]),
         ([3, 0, 0x4AA], ["fabric-unhealthy fail system"]),
         ([3, 0, 0xFAA], ["fabric-unhealthy fail system"]),
+        ([3, 0, 0, 1], []),
+        ([3, 0, 0, 2], ["fabric-unhealthy warn system"]),
+        ([3, 0, 0, 3], ["fabric-unhealthy warn system"]),
+        ([3, 0, 0x19A, 2], ["fabric-unhealthy fail system"]),
         ([3, 23, 0], ["fabric-not-ready fail system"]),
         ([2, 0, 0], ["fabric-not-ready warn system"]),
     ],

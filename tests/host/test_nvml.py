@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pynvml
 import pytest
@@ -59,16 +60,24 @@ def test_numbers_are_those_of_the_real_bindings():
     assert ours == {name: getattr(pynvml, f"NVML_{name}") for name in ours}
 
 
-def test_real_bindings_accept_our_arguments_and_give_the_fields_that_we_read(machine, monkeypatch):
-    """Below the bindings, each C function succeeds and leaves its outputs at zero; but there is one GPU."""
+@pytest.fixture
+def driver(machine, monkeypatch):
+    """Below the real bindings, each C function succeeds and leaves its outputs at zero; but there is one GPU."""
+    driver = SimpleNamespace(asked=set(), lacks=None, gpu_name=b"")
 
     def c_function(name):
+        driver.asked.add(name)
+        if name == driver.lacks:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+
         def call(*arguments):
             ctypes.CDLL(None).getpid(*arguments)  # Raises if an argument has no C form.
             if name.startswith("nvmlDeviceGetCount"):
                 arguments[0]._obj.value = 1
             if name == "nvmlDeviceGetRetiredPages":
                 arguments[2]._obj.value = 0  # It holds the size of the caller's buffer.
+            if name == "nvmlDeviceGetName":
+                arguments[1].value = driver.gpu_name
             return 0
 
         return call
@@ -76,9 +85,24 @@ def test_real_bindings_accept_our_arguments_and_give_the_fields_that_we_read(mac
     monkeypatch.setitem(sys.modules, "pynvml", pynvml)
     monkeypatch.setattr(pynvml, "_LoadNvmlLibrary", lambda: None)
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer", c_function)
+    return driver
+
+
+@pytest.mark.parametrize("name", [b"NVIDIA H200", b"\xf8\x95"])
+def test_real_bindings_accept_our_arguments_and_give_the_fields_that_we_read(driver, name):
+    driver.gpu_name = name
     at_rest, loaded = look_at_everything()
     assert at_rest.findings == loaded.findings == []
     assert [text.partition(":")[0] for text in at_rest.not_checked] == ["NVLink state", "Xids"]
+
+
+def test_driver_below_the_real_bindings_may_lack_any_function(driver):
+    look_at_everything()
+    assert "nvmlDeviceGetComputeRunningProcesses_v3" in driver.asked
+    for name in sorted(driver.asked):
+        driver.lacks = name
+        at_rest, loaded = look_at_everything()
+        assert at_rest.findings == (loaded.findings if loaded else []) == []
 
 
 def test_bindings_may_lack_any_name(machine):

@@ -23,6 +23,7 @@ _WRONG_CONFIGURATIONS = {
     7: "its location is invalid",
     8: "its state is invalid",
 }
+_BAD_SUMMARIES = {2: "the driver calls it unhealthy", 3: "the driver says that its capacity is limited"}
 
 
 def has_fabric(fabric: Fabric) -> bool:
@@ -49,6 +50,9 @@ def judge_health(fabric: Fabric) -> Finding | None:
     configuration = mask >> 8 & 0xF
     if configuration > 1:
         problems.append(_WRONG_CONFIGURATIONS.get(configuration, "its configuration is wrong"))
+    # A B200 gives a summary even where the mask has nothing to say.
+    if not problems and has_fabric(fabric) and fabric.summary in _BAD_SUMMARIES:
+        problems.append(_BAD_SUMMARIES[fabric.summary])
     if not problems:
         return None
     severity: Severity = "fail" if _ROUTE_UNHEALTHY in bad or configuration > 1 else "warn"

@@ -12,6 +12,8 @@ from pytest_accelsmoke.text import size_text
 # A desktop, or what the driver reserves, takes less than the first. A CUDA context takes more than the second.
 _IDLE_BYTES, _CONTEXT_BYTES = 1 << 30, 256 << 20
 _IDLE_PERCENT = 10
+# PCIe generations, by the whole GT/s that sysfs gives.
+_GENERATIONS = {"2": 1, "5": 2, "8": 3, "16": 4, "32": 5, "64": 6}
 
 
 def read_facts(nvml: Nvml, gpu: Gpu, device: Device) -> DeviceFacts:
@@ -23,8 +25,7 @@ def read_facts(nvml: Nvml, gpu: Gpu, device: Device) -> DeviceFacts:
     facts.serial = serial if serial.strip("0") else None
     facts.firmware = nvml.maybe("nvmlDeviceGetVbiosVersion", gpu.handle) or None
     if numa.has_several_sockets():
-        facts.local_cores = numa.local_cores(gpu.pci) if gpu.pci else ()
-        facts.may_be_far = not facts.local_cores
+        facts = numa.with_socket(facts)
     else:
         facts.may_be_far = nvml.is_guest(gpu)  # Its host may have sockets that it is not told of.
     if gpu.has_mig:
@@ -37,6 +38,8 @@ def read_facts(nvml: Nvml, gpu: Gpu, device: Device) -> DeviceFacts:
     # In exclusive mode an MPS server owns the GPU, and shares it out.
     has_mps = any((holder.name or "").startswith("nvidia-cuda-mps") for holder in facts.holders)
     facts.exclusive = nvml.maybe("nvmlDeviceGetComputeMode", gpu.handle) == rules.COMPUTE_EXCLUSIVE and not has_mps
+    if nvml.is_virtual(gpu):
+        return facts  # It reports the peaks of the whole card.
     bits = nvml.maybe("nvmlDeviceGetMemoryBusWidth", gpu.handle)
     megahertz = nvml.maybe("nvmlDeviceGetMaxClockInfo", gpu.handle, load.MEMORY_CLOCK)
     if bits and megahertz:
@@ -52,8 +55,12 @@ def best_link(nvml: Nvml, gpu: Gpu) -> load.Link | None:
     width = nvml.maybe("nvmlDeviceGetMaxPcieLinkWidth", gpu.handle)
     if not generation or not width or _is_superchip(nvml, gpu.handle):
         return None
-    # NVML's widest link is the card's, also in a slot with fewer lanes.
-    return load.Link(generation, min(width, (gpu.pci and pci.slot_width(gpu.pci)) or width))
+    # NVML's best link can be more than the slot has, and more than the card's own lanes.
+    for folder in (f"{pci.DEVICES}/{gpu.pci}", f"{pci.DEVICES}/{gpu.pci}/..") if gpu.pci else ():
+        speed = system.search(f"{folder}/max_link_speed", r"^(\d+)")
+        generation = min(generation, _GENERATIONS.get(speed or "", generation))
+        width = min(width, system.read_number(f"{folder}/max_link_width") or width)
+    return load.Link(generation, width)
 
 
 def _holders(nvml: Nvml, handle: object) -> list[Holder]:

@@ -10,7 +10,7 @@ from pytest_accelsmoke.backends.nvidia import bus, counters, fabric, identity, l
 from pytest_accelsmoke.backends.nvidia.facts import best_link, read_facts
 from pytest_accelsmoke.backends.nvidia.kernel_log import KernelLog
 from pytest_accelsmoke.backends.nvidia.nvlink import NvLinks
-from pytest_accelsmoke.backends.nvidia.nvml import CORRUPTED_INFOROM, GPU_IS_LOST, RESET_REQUIRED, Gpu, Nvml, NvmlError
+from pytest_accelsmoke.backends.nvidia.nvml import GPU_IS_LOST, RESET_REQUIRED, Gpu, Nvml, NvmlError
 from pytest_accelsmoke.backends.nvidia.recovery import Recovery
 from pytest_accelsmoke.host import pci
 from pytest_accelsmoke.host.readings import DeviceFacts, Monitor, Sample, load_metrics
@@ -118,17 +118,14 @@ class NvidiaMonitor(Monitor):
             "fabric state": judge_fabric,
             **further,
         }
-        corruption = None
         for subject, rule in everything.items():
             try:
                 survey.report(rule())
             except NvmlError as error:
                 if error.code in (GPU_IS_LOST, RESET_REQUIRED):
                     return Survey([rules.unreachable(gpu, error, is_lost=error.code == GPU_IS_LOST)])
-                if error.code == CORRUPTED_INFOROM:
-                    corruption = rules.corrupt_inforom(error)
                 survey.not_checked.append(f"{subject}: {error}")
-        return survey.report(corruption)
+        return survey
 
     def _with_kernel_log(self, survey: Survey, gpu: Gpu, device: Device, may_have_recovered: bool) -> Survey:
         """Add the GPU's Xids, and the faults of the NVSwitches, which belong to no one device."""

@@ -13,7 +13,7 @@ from pytest_accelsmoke.results import Finding, Severity
 _BOARD_LINKS = {"A100": 12, "A800": 8, "H800": 8, "H100": 18, "H200": 18, "B200": 18, "GB200": 18}
 # Cards have links that no bridge uses: a healthy pair of H100 NVL shows 12 of 18. A GH200 may stand alone.
 _NOT_ON_A_BOARD = re.compile(r"PCIe|NVL|GH200|RTX", re.IGNORECASE)
-_SMALLEST_BOARD = 4
+_SMALLEST_BOARD, _BOARD_WITH_SWITCHES = 4, 8
 _FIX = "Compare the GPUs in nvidia-smi nvlink --status. Reset this one; if the links stay down, have it inspected."
 
 
@@ -88,8 +88,11 @@ class NvLinks:
     def _is_behind_a_switch(self, gpu: Gpu) -> bool:
         if _NOT_ON_A_BOARD.search(gpu.name or ""):
             return False
+        if self._has_switch_on_bus:
+            # A guest with a part of a board may have only some of its switches, and so only some links.
+            return not self._nvml.is_guest(gpu) or len(bus.nvidia_gpus()) >= _BOARD_WITH_SWITCHES
         try:
-            return self._has_switch_on_bus or has_fabric(self._nvml.fabric(gpu))
+            return has_fabric(self._nvml.fabric(gpu))
         except NvmlError:
             return False
 

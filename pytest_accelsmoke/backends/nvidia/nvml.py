@@ -1,5 +1,6 @@
 """The one guard around pynvml: old bindings, old drivers and refused queries all become an NvmlError."""
 
+import contextlib
 import ctypes
 import warnings
 from collections.abc import Sequence
@@ -53,6 +54,8 @@ class Fabric(NamedTuple):
     state: int
     status: int
     health_mask: int
+    # The driver's own verdict, from driver 580. It is 0 where there is none.
+    summary: int
 
 
 class Nvml:
@@ -75,6 +78,10 @@ class Nvml:
                 answer = self._lookup(function)(*arguments)
         except self._bindings.NVMLError as error:
             raise _translated(error) from None
+        except getattr(self._bindings, "NVMLLibraryMismatchError", ()):
+            raise NvmlError(FUNCTION_NOT_FOUND, "the driver is older than nvidia-ml-py") from None
+        except UnicodeDecodeError:  # Driver 555 under WSL gives garbage for a GPU's name.
+            raise NvmlError(NOT_SUPPORTED, "the driver's answer is no text") from None
         return answer.decode(errors="replace") if isinstance(answer, bytes) else answer
 
     def maybe(self, function: str, *arguments: Any) -> Any:
@@ -101,6 +108,10 @@ class Nvml:
     def is_guest(self, gpu: Gpu) -> bool:
         return self.maybe("nvmlDeviceGetVirtualizationMode", gpu.handle) in (PASSED_THROUGH, VIRTUAL_GPU)
 
+    def is_virtual(self, gpu: Gpu) -> bool:
+        """Whether it is a vGPU, which may take turns on its card with those of other guests."""
+        return bool(self.maybe("nvmlDeviceGetVirtualizationMode", gpu.handle) == VIRTUAL_GPU)
+
     def utilization(self, handle: Any) -> int | None:
         """Return the percentage of the last second or so in which a kernel ran."""
         rates = self.maybe("nvmlDeviceGetUtilizationRates", handle)
@@ -119,11 +130,14 @@ class Nvml:
         return bool(status.bThresholdExceeded)
 
     def fabric(self, gpu: Gpu) -> Fabric:
-        try:
-            info = self._fill("nvmlDeviceGetGpuFabricInfoV", gpu, "c_nvmlGpuFabricInfoV_t")
-        except NvmlError:
+        """Ask with the newest structure that both the bindings and the driver know."""
+        for structure in ("c_nvmlGpuFabricInfo_v3_t", "c_nvmlGpuFabricInfoV_t"):
+            with contextlib.suppress(NvmlError):
+                info = self._fill("nvmlDeviceGetGpuFabricInfoV", gpu, structure)
+                break
+        else:
             info = self._fill("nvmlDeviceGetGpuFabricInfo", gpu, "c_nvmlGpuFabricInfo_t")
-        return Fabric(info.state, info.status, getattr(info, "healthMask", 0))
+        return Fabric(info.state, info.status, getattr(info, "healthMask", 0), getattr(info, "healthSummary", 0))
 
     def nvlinks(self, gpu: Gpu) -> dict[int, bool]:
         """Return whether each of the GPU's links is up. One that sleeps to save power is."""

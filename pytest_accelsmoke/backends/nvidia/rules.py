@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from pytest_accelsmoke.analysis.blame import reported
-from pytest_accelsmoke.backends.nvidia.nvml import VIRTUAL_GPU, Gpu, Nvml, NvmlError
+from pytest_accelsmoke.backends.nvidia.nvml import CORRUPTED_INFOROM, Gpu, Nvml, NvmlError
 from pytest_accelsmoke.results import Finding, Severity
 from pytest_accelsmoke.text import counted
 
@@ -92,7 +92,7 @@ def unrepairable_memory(nvml: Nvml, gpu: Gpu) -> Finding | None:
 def ecc_mode(nvml: Nvml, gpu: Gpu) -> Finding | None:
     current, pending = nvml.ask("nvmlDeviceGetEccMode", gpu.handle)
     # Desktop cards run without ECC, and that of a virtual GPU is its host's choice.
-    if current or nvml.maybe("nvmlDeviceGetVirtualizationMode", gpu.handle) == VIRTUAL_GPU:
+    if current or nvml.is_virtual(gpu):
         return None
     if nvml.ask("nvmlDeviceGetDefaultEccMode", gpu.handle) not in (1, [1]):  # The bindings wrap it in a list.
         return None
@@ -130,9 +130,16 @@ def mig(nvml: Nvml, gpu: Gpu) -> Finding | None:
     return Finding("mig-instance", "note", "environment", message, "Nothing, if the job needs no more.", "none")
 
 
-def corrupt_inforom(error: NvmlError) -> Finding:
-    message = f"the infoROM is corrupt: NVML says {error}, so the GPU's record of its memory errors cannot be trusted"
-    return reported("inforom-corrupt", "warn", "hardware", message, "Ask the vendor to repair the GPU.", "inspect")
+def inforom(nvml: Nvml, gpu: Gpu) -> Finding | None:
+    # `nvmlDeviceValidateInforom` would read the whole flash, which DCGM does only once an hour.
+    try:
+        nvml.ask("nvmlDeviceGetInforomConfigurationChecksum", gpu.handle)
+    except NvmlError as error:
+        if error.code != CORRUPTED_INFOROM:
+            raise
+        message = "the infoROM is corrupt: NVML says so, and the GPU's record of its memory errors cannot be trusted"
+        return reported("inforom-corrupt", "warn", "hardware", message, "Ask the vendor to repair the GPU.", "inspect")
+    return None
 
 
 def unreachable(gpu: Gpu, error: NvmlError, is_lost: bool) -> Finding:
@@ -151,6 +158,7 @@ RULES: dict[str, Callable[[Nvml, Gpu], Finding | None]] = {
     "pending repairs": repairs,
     "unrepairable memory": unrepairable_memory,
     "ECC mode": ecc_mode,
+    "infoROM": inforom,
     "power limit": power_limit,
     "compute mode": compute_mode,
     "MIG mode": mig,

@@ -9,7 +9,7 @@ import re
 from pytest_accelsmoke.host.survey import Survey
 from tests.host.looking import inspect_layers, open_monitor
 from tests.simulators import amdgpu
-from tests.simulators.machine import TORCH_FOLDER
+from tests.simulators.machine import TORCH_FOLDER, gpu_address
 
 ADDRESS = r"[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.0"
 
@@ -40,8 +40,8 @@ def replay(machine, text):
 def _load(machine, text):
     if "LINK METRIC TABLE" in text:
         return _load_links(machine, text)
-    if re.match(r"GPU: \d", text):
-        return _load_metrics(machine, _nested(text))
+    if first := re.search(r"^GPU: \d", text, re.MULTILINE):
+        return _load_metrics(machine, _nested(text[first.start() :]))
     if addresses := sorted(set(re.findall(rf"amdgpu ({ADDRESS})", text))):
         return _load_log(machine, text, addresses)
     data = json.loads(text)
@@ -52,14 +52,16 @@ def _load(machine, text):
 
 def _nested(text):
     """amd-smi's text, as the same command's JSON would be."""
-    gpus, parents = [], {}
-    for indent, name, value in re.findall(r"^( *)(\w+): *(.*?) *$", text, re.MULTILINE):
+    gpus, parents = [], []
+    for indent, name, value in re.findall(r"^( *)(\w+): *(.*?)[ \r]*$", text.expandtabs(4), re.MULTILINE):
         value = int(value) if value.isdecimal() else value or {}
         if indent:
-            parents[len(indent) - 4][name.lower()] = parents[len(indent)] = value
-        else:
+            parents = [(depth, section) for depth, section in parents if depth < len(indent)]
+            parents[-1][1][name.lower()] = value
+            parents += [(len(indent), value)] if value == {} else []
+        elif name == "GPU":
             gpus.append({"gpu": value})
-            parents[0] = gpus[-1]
+            parents = [(0, gpus[-1])]
     return gpus
 
 
@@ -107,9 +109,13 @@ def _load_links(machine, text):
 
 
 def _load_rocm_smi(machine, cards):
-    for card in ({name.lower(): value for name, value in card.items() if value != "N/A"} for card in cards):
-        model = int(card["device id"], 16), 0x120000 if card["device id"].startswith(("0x74a", "0x75")) else 0x038000
-        gpu = amdgpu.add_gpu(machine, card["pci bus"].lower(), model, unique_id=int(card.get("unique id", "0"), 16))
+    known = ({name.lower(): value for name, value in card.items() if not value.startswith("N/A")} for card in cards)
+    for index, card in enumerate(known):
+        # Before ROCm 6 the model is the "GPU ID". Each flag of rocm-smi adds its own keys, so any may be absent.
+        chip = card.get("device id") or card.get("gpu id") or "0x74a1"
+        model = int(chip, 16), 0x120000 if chip.startswith(("0x74a", "0x74b", "0x75")) else 0x038000
+        address = card.get("pci bus", gpu_address(index)).lower()
+        gpu = amdgpu.add_gpu(machine, address, model, unique_id=int(card.get("unique id", "0"), 16))
         files = {
             "vbios_version": "vbios version",
             "serial_number": "serial number",

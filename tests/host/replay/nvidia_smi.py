@@ -16,6 +16,7 @@ _WORDS = {
     **dict.fromkeys(("exclusive_process", "host vgpu", "completed", "drain p2p"), 3),
     "gpu reset": 1,
     "drain and reset": 4,
+    "recover imex domain": 5,
 }
 _LINK = "pci/pci_gpu_link_info|pci/gpu_link_info"
 _POWER = "gpu_power_readings|power_readings"
@@ -65,6 +66,14 @@ _LISTS = {
 _EVENTS = "idle applications_clocks_setting sw_power_cap hw_slowdown sync_boost sw_thermal_slowdown"
 _EVENTS += " hw_thermal_slowdown hw_power_brake_slowdown"
 _FABRIC_HEALTH = ("bandwidth", "route_recovery_in_progress", "route_unhealthy", "access_timeout_recovery")
+_FABRIC_SUMMARIES = {"Healthy": 1, "Unhealthy": 2, "Limited Capacity": 3}
+# What is printed in place of a reading, and the calls that then fail.
+_REFUSALS = {
+    "GPU is lost": {"*": "GPU_IS_LOST"},
+    "GPU requires reset": {"nvmlDeviceGetRemappedRows": "RESET_REQUIRED"},
+}
+_CORRUPT_INFOROM = {"nvmlDeviceGetInforomConfigurationChecksum": "CORRUPTED_INFOROM"}
+_ADDRESS = r"[\da-fA-F]+:\w\w:\w\w\.\d"
 # nvidia-smi does not print a card's default ECC mode. It is on for these.
 _DATA_CENTRE = r"\b(Tesla|G?[ABHL]\d{1,3}[GS]?)\b"
 
@@ -73,7 +82,7 @@ def parse(text):
     """Return a state for each report in the text."""
     if refusal := re.search("Driver/library version mismatch|couldn't communicate with the NVIDIA driver", text):
         return [{"gpus": [{}], "errors": {"*": "LIB_RM_VERSION_MISMATCH" if "mismatch" in refusal[0] else "UNKNOWN"}}]
-    trees = [ElementTree.fromstring(xml) for xml in re.findall(r"<nvidia_smi_log>.*?</nvidia_smi_log>", text, re.S)]
+    trees = list(map(_xml_tree, re.findall(r"<nvidia_smi_log>.*?(?:</nvidia_smi_log>|\Z)", text, re.S)))
     trees += map(_tree, re.split(r"=+NVSMI LOG=+", text))
     states = [
         {"driver": tree.findtext("driver_version") or "580.178.04", "gpus": list(map(_gpu, tree.findall("gpu")))}
@@ -81,13 +90,19 @@ def parse(text):
         if tree.find("gpu") is not None
     ]
     links = _nvlinks(text)
-    lost = re.findall(r"Unable to determine the device handle for GPU\s?(?:\d+: )?([\da-fA-F]+:\w\w:\w\w\.\d)", text)
-    if not states and (links or lost):
+    lost = re.findall(rf"Unable to determine the device handle for (?:GPU|gpu)\s?(?:\d+: )?({_ADDRESS})", text)
+    corrupt = set(map(normal_address, re.findall(rf"infoROM is corrupted at gpu ({_ADDRESS})", text)))
+    if not states and (links or lost or corrupt):
         states = [{"gpus": [{"name": name} for name, _ in links]}]
     for state in states:
         for gpu, (_, own) in zip(state["gpus"], links, strict=False):
             gpu["nvlinks"] = own or None
         state["gpus"] += [{"pci": address, "errors": {"*": "GPU_IS_LOST"}} for address in dict.fromkeys(lost)]
+        for address in sorted(corrupt):
+            gpu = next((gpu for gpu in state["gpus"] if normal_address(gpu.get("pci")) == address), None)
+            if gpu is None:
+                state["gpus"].append(gpu := {"pci": address})
+            gpu["errors"] = gpu.get("errors", {}) | _CORRUPT_INFOROM
     return states
 
 
@@ -102,6 +117,13 @@ def install(machine, state):
     machine.write("/dev/nvidiactl").write("/dev/nvidia-uvm").write("/usr/lib64/libcuda.so.1").set_nvml(**state)
 
 
+def _xml_tree(text):
+    """A report that was cut off gives what it has so far."""
+    parser = ElementTree.XMLPullParser(["start"])
+    parser.feed(text)
+    return next(parser.read_events())[1]
+
+
 def _tree(text):
     root = ElementTree.Element("log")
     parents = [(-1, root)]
@@ -110,7 +132,7 @@ def _tree(text):
         depth = len(line) - len(line.lstrip())
         while parents[-1][0] >= depth:
             parents.pop()
-        is_gpu = re.fullmatch(r"GPU [\dA-Fa-f]+:\w\w:\w\w\.\d", line.strip())
+        is_gpu = re.fullmatch(f"GPU {_ADDRESS}", line.strip())
         tag = "gpu" if is_gpu else re.sub(r"\W+", "_", name.strip().lower()).strip("_")
         element = ElementTree.SubElement(parents[-1][1], tag)
         element.text = value.strip()
@@ -149,13 +171,13 @@ def _gpu(gpu):
         readings[name] = None if values[0] is None else [value or 0 for value in values]
     name, address = _text(gpu, "product_name") or "GPU", _text(gpu, "pci pci_bus_id|bus_id")
     # Captures often have their UUIDs masked, all alike.
-    uuid = gpu_uuid(int(re.sub(r"\W", "", address or "0"), 16))
+    uuid = gpu_uuid(int(re.sub(r"\W", "", normal_address(address) or "0"), 16))
     instances = _all(gpu, "mig_devices/mig_device|mig_device")
-    needs_reset = any("GPU requires reset" in (element.text or "") for element in gpu.iter())
+    words = " ".join(gpu.itertext())
     return readings | {
         "name": name,
         "uuid": uuid,
-        **({"pci": address} if address else {}),
+        **({"pci": address} if normal_address(address) else {}),
         "serial": _text(gpu, "serial|serial_number"),
         "vbios": _text(gpu, "vbios_version"),
         "bus_width": None,
@@ -180,7 +202,7 @@ def _gpu(gpu):
             }
             for number, one in enumerate(instances)
         ],
-        "errors": {"nvmlDeviceGetRemappedRows": "RESET_REQUIRED"} if needs_reset else {},
+        "errors": next((errors for refusal, errors in _REFUSALS.items() if refusal in words), {}),
     }
 
 
@@ -205,7 +227,8 @@ def _fabric(gpu):
         reasons = {"none": 1, "false": 1, "guid": 2, "chassis": 3, "partition": 4, "nvlink": 5}
         mask |= next((code for word, code in reasons.items() if word in configuration.lower()), 15) << 8
     code = 0 if "success" in status else 3 if re.search("not.supported", status) else 999
-    return [state, code, mask] if state else None
+    summary = _FABRIC_SUMMARIES.get(_text(gpu, "fabric health summary"), 0)
+    return [state, code, mask, summary] if state else None
 
 
 def _compute_processes(gpu):

@@ -40,7 +40,8 @@ HEALTHY = {
     "ecc_uncorrected": 0,
     "ecc_uncorrected_lifetime": 0,
     "sram_threshold_exceeded": 0,
-    "fabric": [0, 0],  # State, status, and maybe the health mask.
+    "inforom_checksum": 7,
+    "fabric": [0, 0],  # State, status, and maybe the health mask and its summary.
     "nvlinks": None,  # The state of each link.
     "fields": {},  # Other values of nvmlDeviceGetFieldValues, by id: one number, or one for each link.
     "used_mib": 0,
@@ -96,6 +97,10 @@ class _Fabric(ctypes.Structure):
 
 class _FabricWithHealth(ctypes.Structure):
     _fields_ = (*_Fabric._fields_, ("healthMask", ctypes.c_uint))
+
+
+class _FabricWithSummary(ctypes.Structure):
+    _fields_ = (*_FabricWithHealth._fields_, ("healthSummary", ctypes.c_uint8))
 
 
 class _Value(ctypes.Union):
@@ -206,6 +211,7 @@ _DEVICE_CALLS = {
     "nvmlDeviceGetVirtualizationMode": _reading("virtualization"),
     "nvmlDeviceGetRepairStatus": _reading("repair_pending"),
     "nvmlDeviceGetUnrepairableMemoryFlag_v1": _reading("unrepairable"),
+    "nvmlDeviceGetInforomConfigurationChecksum": _reading("inforom_checksum"),
     "nvmlDeviceGetEccMode": _reading("ecc_mode"),
     "nvmlDeviceGetDefaultEccMode": lambda gpu: [gpu["default_ecc_mode"]],
     "nvmlDeviceGetMemoryInfo": _memory,
@@ -243,6 +249,7 @@ _DEVICE_CALLS = {
 _STRUCTURES = {
     "c_nvmlGpuFabricInfo_t": _Fabric,
     "c_nvmlGpuFabricInfoV_t": _FabricWithHealth,
+    "c_nvmlGpuFabricInfo_v3_t": _FabricWithSummary,
     "c_nvmlEccSramErrorStatus_v1_t": _Sram,
     "nvmlMemory_v2": 0x02000028,
 }
