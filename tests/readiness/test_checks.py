@@ -125,6 +125,21 @@ def test_planted_fault_fails_the_form_that_a_lazy_back_end_runs(name, dtype, fau
         run(name, target(traits=lazy), dtype)
 
 
+def test_a_lazy_back_end_leaves_out_the_part_that_it_lacks_an_operation_for():
+    def refusing(error):
+        def refuse(result):
+            raise error
+
+        return Spoil("avg_pool2d", refuse)
+
+    lazy = replace(HOST, dtypes=("fp32",), is_lazy=True)
+    with refusing(NotImplementedError("avg_pool2d is not implemented for TPU")):
+        trace = run("workload", target(traits=lazy)).trace
+    assert (list(trace.lacking), {entry.part for entry in trace.entries}) == (["the ResNet"], {"the decoder", "AdamW"})
+    with refusing(RuntimeError("the core halted")), pytest.raises(RuntimeError, match="halted"):
+        run("workload", target(traits=lazy))
+
+
 def test_memory_fault_gives_offset_and_bits():
     with Spoil("bitwise_xor_", lowest_bit, start=3), pytest.raises(WrongValues) as failure:
         run("memory")

@@ -67,10 +67,10 @@ def run_workload(device: Target, depth: Depth) -> None:
     if not traits.is_lazy:
         device.seen.trace = run_operations(device, scrutiny, parts, depth.repeats)
         return
-    trace = run_graph(device, scrutiny, parts, depth.passes)
+    trace = _run_graph_of_possible_parts(device, scrutiny, parts, depth.passes)
     if scrutiny.is_second_look:
         each = run_operations(device, scrutiny, parts, _ONCE)
-        trace = replace(each, entries=each.entries + trace.entries)
+        trace = replace(each, entries=each.entries + trace.entries, lacking=each.lacking | trace.lacking)
     device.seen.trace = trace
 
 
@@ -113,6 +113,25 @@ def run_operations(device: Target, scrutiny: Scrutiny, parts: Sequence[Part], re
 def _is_refusal(part: Part, error: Exception) -> bool:
     refusals = (RuntimeError, TypeError, ValueError, AttributeError) if part.is_optional else ()
     return is_lack(error) or (isinstance(error, refusals) and "out of memory" not in str(error))
+
+
+def _run_graph_of_possible_parts(device: Target, scrutiny: Scrutiny, parts: Sequence[Part], passes: int) -> Trace:
+    """Leave out each part with an operation that the back end lacks. If that is all of them, the error stands."""
+    try:
+        return run_graph(device, scrutiny, parts, passes)
+    except RuntimeError as error:
+        if not is_lack(error):
+            raise
+    lacking = {}
+    for part in parts:
+        try:
+            _graph_results(device, [part])
+        except RuntimeError as error:
+            if not is_lack(error):
+                raise
+            lacking[part.name] = one_line(str(error), 100)
+    possible = [part for part in parts if part.name not in lacking]
+    return replace(run_graph(device, scrutiny, possible or parts, passes), lacking=lacking)
 
 
 def run_graph(device: Target, scrutiny: Scrutiny, parts: Sequence[Part], passes: int) -> Trace:
