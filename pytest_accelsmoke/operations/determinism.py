@@ -17,7 +17,8 @@ _GROUPS = {
     # Sums in an order that is fixed by the shape, unless the vendor joins partial sums with atomic additions.
     "reductions": r"sum|mean|a?(min|max)|aminmax|arg(min|max)|(linalg_vector_)?norm|powsum|(var|std)(_mean)?|all|any"
     r"|((log_)?softmax|(layer|rms|group)_norm)(_backward)?|max_pool2d|(adaptive_)?avg_pool2d|topk|sort|mse_loss",
-    "products": r"(add|b|baddb|scaled_|int_)?mm",
+    # An Ascend has `matmul` as one operation.
+    "products": r"(add|b|baddb|scaled_|int_)?mm|matmul",
     "attention": r"attention",
     # The vendor's library picks among algorithms, by the memory that is free if not by timing.
     "convolutions": r"(convolution|batch_norm)(_backward)?",

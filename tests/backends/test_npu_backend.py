@@ -9,7 +9,10 @@ from pytest_accelsmoke.backends.ascend.backend import NpuBackend
 from pytest_accelsmoke.backends.ascend.hccl import lacking_collectives
 from pytest_accelsmoke.backends.ascend.packages import compiles_convolutions
 from pytest_accelsmoke.checks.memory_test import MemoryTest
+from pytest_accelsmoke.operations.determinism import group_of
+from pytest_accelsmoke.operations.names import family_of
 from pytest_accelsmoke.results import Device
+from tests.simulators.machine import Machine
 
 FALLBACK = (
     "[W VariableFallbackKernel.cpp:230] Warning: CAUTION: The operator '{}' is not currently supported on the NPU "
@@ -118,6 +121,8 @@ def test_the_memory_test_inverts_without_the_control_processor():
         ("Ascend310P3", 8, {"broadcast", "ddp", "send-recv", "all-to-all"}),
         ("Ascend910B", 8, {"all-to-all"}),
         ("Ascend910B3", 8, set()),
+        ("Ascend910B2C", 16, {"send-recv"}),
+        ("Ascend910_9382", 16, set()),
     ],
 )
 def test_the_collectives_that_hccl_lacks(chip, count, expected):
@@ -128,3 +133,13 @@ def test_the_collectives_that_hccl_lacks(chip, count, expected):
 def test_the_task_queue_is_off_and_a_level_that_would_kill_the_job_is_named(tmp_path, level, codes):
     assert NpuBackend().variables(tmp_path, alone=True)["TASK_QUEUE_ENABLE"] == "0"
     assert [one.code for one in NpuBackend().inspect_variables({"TASK_QUEUE_ENABLE": level}).findings] == codes
+
+
+@pytest.mark.parametrize(("model", "ports"), [(0xD500, None), (0xD801, None), (0xD802, "auto")])
+def test_only_chips_from_the_a2_on_are_given_free_ports(monkeypatch, tmp_path, model, ports):
+    monkeypatch.setenv("ACCELSMOKE_HOST_ROOT", str(Machine(tmp_path / "machine").add_npus(1, model=model).root))
+    assert NpuBackend().variables(tmp_path, alone=True).get("HCCL_NPU_SOCKET_PORT_RANGE") == ports
+
+
+def test_its_undivided_matmul_is_judged_as_a_product():
+    assert group_of(family_of("aten.matmul.default"), "matmul") == "products"

@@ -98,8 +98,9 @@ class NpuBackend(Backend):
         }
         variables.update((name, None) for name in _HIDES_FALLBACKS if name in os.environ)
         if alone:
-            # HCCL's fixed ports may belong to a job, or to another run.
-            variables.update((name, "auto") for name in _PORT_RANGES if name not in os.environ)
+            # HCCL's fixed ports may belong to a job, or to another run. Only later chips can take others.
+            if not layers.has_first_generation():
+                variables.update((name, "auto") for name in _PORT_RANGES if name not in os.environ)
             if "RANK_TABLE_FILE" in os.environ:
                 variables["RANK_TABLE_FILE"] = None
         return variables

@@ -1,4 +1,4 @@
-"""What HCCL cannot do on the first generation of chips. From `constraints.md` and the API's pages in hicann/hccl."""
+"""What HCCL cannot do on some chips and servers. From `constraints.md` and the API's pages in hicann/hccl."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -18,6 +18,8 @@ def lacking_collectives(chip: str, count: int) -> dict[str, str]:
     """Return what a server with `count` such chips cannot be asked for, each with the reason."""
     if _910A.fullmatch(chip):
         return {"all-to-all": "on a 910A it fails unless the network ports are up, even within one server"}
+    if chip.startswith("Ascend910B") and count > 2 * _RING:
+        return {"send-recv": "between the halves of a server with 16 A2s, HCCL may need cabled network ports for it"}
     if not chip.startswith("Ascend310"):
         return {}
     # A call to one of these may leave garbage and raise nothing.

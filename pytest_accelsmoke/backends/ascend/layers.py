@@ -11,7 +11,7 @@ from pytest_accelsmoke.results import Finding
 
 _NOUN = "NPU"
 _HUAWEI = 0x19E5
-_310P = 0xD500
+_310P, _910A = 0xD500, 0xD801
 _FIRST_VIRTUAL_NODE = 100
 _MANAGER_NODE = "/dev/davinci_manager"
 _DOCKER_FIX = (
@@ -28,6 +28,10 @@ def ascend_chips() -> list[pci.Function]:
 
 def has_310p() -> bool:
     return any(chip.model == _310P for chip in ascend_chips())
+
+
+def has_first_generation() -> bool:
+    return any(chip.model in (_310P, _910A) for chip in ascend_chips())
 
 
 def count_on_bus() -> int | None:

@@ -48,7 +48,7 @@ def replay(machine, text, name=""):
 def _load(machine, text, model):
     parts = ["", *COMMAND_LINE.split(text)]
     answers = [(command, output) for command, output in zip(parts[::2], parts[1::2], strict=True) if output.strip()]
-    word = re.search(r"Health Status\s*: (\w+)", text)
+    word = re.search(r"Health(?: Status)?\s*: (\w+)", text)
     made_up = npu_smi_table([{"health": word[1] if word else "OK"}, {}], model)
     table = next((output for _, output in answers if parse_chips(output)), made_up)
     chips = parse_chips(table)
