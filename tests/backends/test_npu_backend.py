@@ -76,12 +76,15 @@ def test_a_jobs_ports_are_kept_and_its_logs_and_rank_table_are_not(monkeypatch, 
         ("Ascend910A", "0", "0", ""),
         ("Ascend310P3", "012", "1", "02"),
         ("Ascend910B3", "0124567", "1", "0124567"),
+        ("Ascend910B2C", "0123456789abcdef", "", "0123456789abcdef"),
+        ("Ascend910B2C", "012456789abcdef", "", "012456789acdef"),
+        ("Ascend910B2C", "6789a", "", "89a"),
     ],
 )
 def test_the_largest_group_that_hccl_allows(chip, physical, shared, expected):
-    devices = [Device(f"npu:{index}", chip, physical_index=int(digit)) for index, digit in enumerate(physical)]
+    devices = [Device(f"npu:{index}", chip, physical_index=int(digit, 16)) for index, digit in enumerate(physical)]
     group = NpuBackend().largest_group(devices, {f"npu:{digit}" for digit in shared})
-    assert "".join(str(device.physical_index) for device in group) == expected
+    assert "".join(f"{device.physical_index:x}" for device in group) == expected
 
 
 @pytest.mark.parametrize(
