@@ -27,6 +27,8 @@ class Check:
     takes_whole_device: bool = False
     # Devices share what it measures, so they run it one after another.
     takes_turns: bool = False
+    # Every rank talks to every other, which most jobs never do.
+    connects_all_pairs: bool = False
     # Its limit, in multiples of --accel-timeout.
     patience: float = 1.0
     # What its steps wait for, unless they say otherwise. By default the device, or in a group the other ranks.

@@ -45,7 +45,7 @@ def test_all_gather_into_a_tensor_gives_each_rank_every_part(rank: Rank) -> None
         expect_delivered(rank, "all-gather", exchange)
 
 
-@check("all-to-all", level="standard", scope="group")
+@check("all-to-all", level="standard", scope="group", connects_all_pairs=True)
 def test_all_to_all_gives_each_rank_its_own_part_of_every_rank(rank: Rank) -> None:
     import torch
     import torch.distributed as dist
@@ -60,7 +60,7 @@ def test_all_to_all_gives_each_rank_its_own_part_of_every_rank(rank: Rank) -> No
         expect_delivered(rank, "all-to-all", exchange)
 
 
-@check("send-recv", level="standard", scope="group")
+@check("send-recv", level="standard", scope="group", connects_all_pairs=True)
 def test_each_rank_can_send_to_every_other(rank: Rank) -> None:
     import torch
     import torch.distributed as dist

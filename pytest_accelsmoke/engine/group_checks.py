@@ -1,7 +1,7 @@
 """Runs one check that takes several devices, in a process group or in one worker, and says where it failed."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from pytest_accelsmoke.analysis.observations import Result
@@ -15,9 +15,12 @@ from pytest_accelsmoke.worker import calls
 
 def run_in_group(pool: WorkerPool, group: Group, jobs: Mapping[str, Job]) -> dict[str, Result]:
     """Run one check on every rank. `jobs` and the results are by device."""
-    limit = pool.node.limit * next(iter(jobs.values())).check.patience
+    check = next(iter(jobs.values())).check
+    limit = pool.node.limit * check.patience
     limit = limit if group.has_started else max(limit, group.first_limit)
     outcome = group.call(calls.execute, lambda device: ("run_as_rank", jobs[device.id]), limit)
+    if check.connects_all_pairs and (skipped := _out_of_peers(pool, check.id, map(str, outcome.errors.values()))):
+        return dict.fromkeys(jobs, skipped)
     return {
         device.id: replace(
             _result(pool, outcome, jobs[device.id], len(group.members)), seconds=outcome.seconds, limit=limit
@@ -35,15 +38,23 @@ def peer_set(backend: Backend, members: list[Device], device: Device) -> list[De
 
 def run_in_pair(pool: WorkerPool, job: Job, device: Device, peers: list[Device], holder: Device) -> Result:
     """Run a check between `device` and its peers. Both ends have passed alone, so a failure is pinned on neither."""
-    result, limit = pool.run(job, device, peers, holder), pool.node.backend.peer_limit
-    if limit and result.failure and limit[1] in result.failure.seen:
-        reason = f"other processes have used up the {limit[0]} peers that a device can have"
-        return replace(Result.skipped(reason), not_checked=[f"{job.id}: {reason}"])
+    result = pool.run(job, device, peers, holder)
+    if result.failure and (skipped := _out_of_peers(pool, job.id, [result.failure.seen])):
+        return skipped
     result = _between_devices(pool, result)
     findings = [
         replace(one, device=None, message=f"from {device.id} to a peer, {one.message}") for one in result.findings
     ]
     return replace(result, findings=findings)
+
+
+def _out_of_peers(pool: WorkerPool, check_id: str, errors: Iterable[str]) -> Result | None:
+    """Return the result of a check that needed more peers than a device can have, which is no fault."""
+    limit = pool.node.backend.peer_limit
+    if limit is None or not any(limit[1] in error for error in errors):
+        return None
+    reason = f"the {limit[0]} peers that a device can have are used up"
+    return replace(Result.skipped(reason), not_checked=[f"{check_id}: {reason}"])
 
 
 def _result(pool: WorkerPool, outcome: Round, job: Job, ranks: int) -> Result:

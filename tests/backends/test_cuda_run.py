@@ -26,6 +26,11 @@ def fault(sound, tensor, *args, **kwargs):
         raise RuntimeError("CUDA error: peer mapping resources exhausted")
     return result
 """
+NO_PEERS_FOR_ALL_TO_ALL = """
+@wrap(torch.distributed, "all_to_all_single")
+def fault(sound, *args):
+    raise RuntimeError("NCCL error\\nLast error:\\nCuda failure 'peer mapping resources exhausted'")
+"""
 CUDNN_WITHOUT_VOLTA = """
 @wrap(torch.backends.cudnn, "version")
 def fault(sound):
@@ -147,6 +152,15 @@ def test_peers_that_others_have_used_up_and_an_old_gpus_cudnn_get_the_right_advi
     assert (finding["code"], "LD_LIBRARY_PATH" in finding["fix"]) == ("cudnn-mismatch", False), run
     assert "model-parallel" in run.ids("skipped", "cuda:0")
     assert any("8 peers" in line for line in run.record["not_checked"])
+
+
+def test_all_to_all_among_more_gpus_than_can_be_peers_is_no_alarm(tmp_path):
+    chosen, node = "round-trip or all-to-all or send-recv", Node(tmp_path, "cuda")
+    run = node.check("-k", chosen, level="standard", fault=NO_PEERS_FOR_ALL_TO_ALL, SIMULATED_MEMORY_MB=512)
+
+    assert run.record["verdict"] == "ready", run
+    assert "all-to-all: the 8 peers that a device can have are used up" in run.record["not_checked"]
+    assert "send-recv" in run.ids("passed", "cuda:1")
 
 
 def test_an_integrated_gpu_sweeps_a_part_and_host_copies_run_on_its_own_socket(tmp_path):
