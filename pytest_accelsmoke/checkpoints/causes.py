@@ -49,6 +49,8 @@ class KeyGap:
     cut_off: bool = False
     # load_state_dict stops at a key that it has no use for; from_pretrained goes on.
     strict: bool = True
+    # The prefix of the base model's keys, in a model of transformers that has a head around one.
+    base_prefix: str = ""
 
     def __len__(self) -> int:
         return len(self.missing) + len(self.unexpected) + len(self.mismatched)
@@ -259,7 +261,8 @@ def _heads(gap: KeyGap) -> Iterator[Finding]:
     def only_heads(names: set[str]) -> bool:
         return bool(names) and all(HEAD.search(name) for name in names)
 
-    if only_heads(gap.missing):
+    outside_base = gap.base_prefix and not any(name.startswith(gap.base_prefix) for name in gap.missing)
+    if only_heads(gap.missing) or (gap.missing and outside_base):
         lacking = gap.take(gap.missing, set(gap.missing))
         yield finding("missing-head", f"the checkpoint lacks {lacking}; it is of another task, or a tie was lost")
     if only_heads(gap.unexpected) and not gap.strict:

@@ -31,6 +31,7 @@ CHECKPOINT_CODES: dict[str, tuple[Severity, str, str]] = {
         f"{_COPY_AGAIN} If the zeros are meant, pass --allow-zeros.",
     ),
     "zero-weights": ("note", "weights that are zero, as some models start", ""),
+    "zero-rows": ("note", "last rows are zero, as padding is, or the end of a copy that was cut short", ""),
     "unloadable-file": ("fail", "its loader refuses this file", "Save it again as its library writes it."),
     "infinite-buffer": ("note", "infinity in a buffer, as masks have", ""),
     "no-weights": ("fail", "no weights in the checkpoint", "Give the file or folder that holds the model's tensors."),

@@ -27,6 +27,7 @@ from pytest_accelsmoke.checkpoints.keys import (
     fold,
     listed,
     shared_prefixes,
+    unlike_siblings,
     without_prefix,
 )
 from pytest_accelsmoke.checkpoints.locate import open_checkpoint
@@ -232,8 +233,9 @@ def _gap_after_renaming(model: Any, weights: dict[str, Tensor], findings: list[F
         ]
     except LoadRefused as refusal:
         # transformers fuses a layer's experts, and then tells only that it could not.
-        if lost := absent_siblings(weights):
-            return KeyGap(missing=set(lost), matched=set(weights))
+        lost, odd = absent_siblings(weights), unlike_siblings({name: each.shape for name, each in weights.items()})
+        if lost or odd:
+            return KeyGap(missing=set(lost), mismatched=odd, matched=set(weights))
         findings.append(finding("load-refused", str(refusal)))
         return KeyGap()
     remaining, renaming = min(outcomes, key=lambda outcome: len(outcome[0]), default=(gap, None))
@@ -251,8 +253,9 @@ def _renamings(saved: Collection[str], wanted: Collection[str]) -> list[Alignmen
     found = align(saved, wanted)
     renamings = []
     if found.left_prefix or found.right_prefix:
-        pairs = {name: found.right_prefix + without_prefix(name, found.left_prefix) for name in saved}
-        renamings.append(replace(found, pairs=pairs | found.pairs))
+        unpaired = (name for name in saved if name not in found.pairs)
+        guesses = {name: found.right_prefix + without_prefix(name, found.left_prefix) for name in unpaired}
+        renamings.append(replace(found, pairs=found.pairs | guesses))
     for prefix in shared_prefixes(saved)[:MAX_WRAPPERS]:
         renamings.append(Alignment({name: name.removeprefix(prefix) for name in saved}, prefix))
     return [each for index, each in enumerate(renamings) if index == 0 or each.pairs != renamings[0].pairs]

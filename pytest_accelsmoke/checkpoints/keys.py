@@ -2,10 +2,12 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby, product
 from typing import NamedTuple
+
+from pytest_accelsmoke.checkpoints.tensors import Shape
 
 # What torch.compile, FSDP and activation checkpointing put into a name, at any depth.
 _INNER_WRAPPER = re.compile(r"(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
@@ -68,6 +70,19 @@ def absent_siblings(names: Iterable[str]) -> list[str]:
         for number, own in members.items()
         if rest not in own
     )
+
+
+def unlike_siblings(shapes: Mapping[str, Shape]) -> dict[str, tuple[Shape, Shape]]:
+    """Find the tensors of numbered parts, such as experts, whose shape is not that of most; give both shapes."""
+    roles = defaultdict(list)
+    for name in shapes:
+        if (outer := layer_key(name)) and (inner := layer_key(outer.rest)):
+            roles[outer.stack, inner.stack, inner.rest].append(name)
+    odd: dict[str, tuple[Shape, Shape]] = {}
+    for names in roles.values():
+        ((usual, _),) = Counter(shapes[name] for name in names).most_common(1)
+        odd |= {name: (shapes[name], usual) for name in names if shapes[name] != usual}
+    return odd
 
 
 def number_ranges(numbers: Iterable[int]) -> str:
@@ -167,8 +182,11 @@ def _only_wrappers(left_prefix: str, right_prefix: str) -> bool:
 
 def _is_one_module(pairs: dict[str, str], left_prefix: str, right_prefix: str) -> bool:
     """Whether the prefixes only pair two modules of other names, such as the heads of two tasks, and wrap nothing."""
-    moved = sum(_INNER_WRAPPER.sub("", one) != _INNER_WRAPPER.sub("", other) for one, other in pairs.items())
-    return 2 * moved <= len(pairs) or bool(HEAD.search(left_prefix) and HEAD.search(right_prefix))
+    outside = [one for one, other in pairs.items() if _INNER_WRAPPER.sub("", one) == _INNER_WRAPPER.sub("", other)]
+    # Only a head lies outside a base model. An `actor` and a `critic` beside one trunk are two modules.
+    if left_prefix and right_prefix and not all(map(HEAD.search, outside)):
+        return True
+    return 2 * len(outside) >= len(pairs) or bool(HEAD.search(left_prefix) and HEAD.search(right_prefix))
 
 
 def without_wrappers(names: Collection[str]) -> dict[str, str]:

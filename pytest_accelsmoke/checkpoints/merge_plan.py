@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_accelsmoke.checkpoints.adapters import ADAPTER_CONFIG, PEFT_PREFIX, adapter_names, saved_keys
-from pytest_accelsmoke.checkpoints.causes import is_adapter
+from pytest_accelsmoke.checkpoints.causes import WRAPPERS, is_adapter
 from pytest_accelsmoke.checkpoints.config_files import (
     CONFIG,
     find_config_files,
@@ -130,6 +130,7 @@ def _without_own_prefix(keys: list[str], config: dict[str, Any], plan: Plan) -> 
     names = without_wrappers(keys)
     if "model_type" in config and not adapter_names(keys):
         prefix = _attribute_prefix(names.values(), (*_BASE_MODELS, str(config["model_type"]).replace("-", "_")))
+        prefix = prefix or _holder_of_bare_model(names.values(), config)
         names = {name: short.removeprefix(prefix) for name, short in names.items()}
         shared = shared_prefixes(names.values())
         own = (*_BASE_MODELS, *str(config["model_type"]).split("_")[:1], "text_model", "vision_model")
@@ -151,6 +152,15 @@ def _attribute_prefix(names: Collection[str], base_models: tuple[str, ...]) -> s
             # DistilBERT's base model has a `transformer` of its own.
             return "" if prefix == f"{base_models[-1]}." else prefix
     return ""
+
+
+def _holder_of_bare_model(names: Collection[str], config: dict[str, Any]) -> str:
+    """Return a prefix such as `model.` on all names of a class without a head, which has no such part of its own."""
+    classes = config.get("architectures")
+    if not isinstance(classes, list) or len(classes) != 1 or "auto_map" in config:
+        return ""
+    is_bare = str(classes[0]).endswith("Model") and not re.search(r"Head|LM|For[A-Z]", str(classes[0]))
+    return next((prefix for prefix in shared_prefixes(names)[:1] if is_bare and prefix[:-1] in WRAPPERS), "")
 
 
 def _adapter_keys(names: dict[str, str], plan: Plan) -> dict[str, str]:

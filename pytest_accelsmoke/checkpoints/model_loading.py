@@ -125,4 +125,6 @@ def _transformers_gap(model: Any, weights: Mapping[str, Tensor]) -> KeyGap:
         mismatched[entry[0]] = (tuple(entry[1]), tuple(entry[2]))
     # A batch norm's counter that starts again from zero changes no result.
     missing = {name for name in info["missing_keys"] if not name.endswith("num_batches_tracked")}
-    return KeyGap(missing, set(info["unexpected_keys"]), mismatched, matched=shapes.keys() - missing, strict=False)
+    base_prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
+    unexpected, matched = set(info["unexpected_keys"]), shapes.keys() - missing
+    return KeyGap(missing, unexpected, mismatched, matched, strict=False, base_prefix=base_prefix)

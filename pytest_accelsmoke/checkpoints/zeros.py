@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from pytest_accelsmoke.checkpoints.findings import finding
-from pytest_accelsmoke.checkpoints.keys import fold, layer_key, listed
+from pytest_accelsmoke.checkpoints.keys import HEAD, fold, layer_key, listed
 from pytest_accelsmoke.checkpoints.streaming import Piece
 from pytest_accelsmoke.checkpoints.tensors import Tensor
 from pytest_accelsmoke.results import Finding
@@ -52,9 +52,16 @@ class _Zeros:
 class ZeroWatch:
     def __init__(self, weights: dict[str, Tensor]) -> None:
         weights = {name: tensor for name, tensor in weights.items() if tensor.blocks}
-        self._matrices = {name: tensor for name, tensor in weights.items() if _is_matrix(name, tensor)}
+        matrices = {name: tensor for name, tensor in weights.items() if _is_matrix(name, tensor)}
+        self._matrices = {name: tensor for name, tensor in matrices.items() if not _STARTS_AT_ZERO.search(name)}
+        # A matrix that may be all zero still has no hole once it is trained.
+        self._learned = {
+            name: tensor
+            for name, tensor in matrices.items()
+            if (_LEARNED.search(name) if name in self._matrices else name.endswith(".weight"))
+        }
         self._norms = {name: tensor for name, tensor in weights.items() if _is_norm(name, tensor)}
-        self._zeros = {name: _Zeros() for name in self._matrices | self._norms}
+        self._zeros = {name: _Zeros() for name in self._matrices | self._learned | self._norms}
 
     def see(self, piece: Piece) -> None:
         if (zeros := self._zeros.get(piece.name)) is None:
@@ -75,16 +82,19 @@ class ZeroWatch:
 
     def findings(self, damaged: set[Path]) -> list[Finding]:
         """Judge what was seen. Files in `damaged` have a finding that explains their zeros already."""
-        tensors = self._matrices | self._norms
+        tensors = self._matrices | self._learned | self._norms
         empty: dict[str, Path] = {}
         holes: dict[str, tuple[int, Path]] = {}
+        padded: list[str] = []
         for name, zeros in self._zeros.items():
             tensor, runs = tensors[name], zeros.joined()
             if runs and runs[0][:2] == (0, tensor.numel):
                 empty[name] = runs[0][2]
-            elif name in self._matrices and _LEARNED.search(name) and not zeros.is_sparse and not _has_crc(tensor):
+            elif name in self._learned and not zeros.is_sparse and not _has_crc(tensor):
                 for hole in _holes(tensor, runs)[:1]:
                     holes[name] = hole
+                if runs and _is_tail_of_rows(tensor, runs[-1]):
+                    padded.append(name)
         unwritten = self._unwritten(empty)
         by_file: dict[Path, list[str]] = defaultdict(list)
         for name, path in ({name: path for name, (_, path) in holes.items()} | unwritten).items():
@@ -96,8 +106,11 @@ class ZeroWatch:
             if whole := [name for name in names if name in unwritten]:
                 parts.insert(0, f"only zeros in {listed(sorted(whole) if len(whole) <= 3 else fold(whole), 4)}")
             findings.append(finding("unwritten-data", f"{path.name} has {', and '.join(parts)}", path, min(names)))
-        if not unwritten and not damaged and (meant := [name for name in empty if name in self._matrices]):
+        meant = [name for name in empty if name in self._matrices or (name in self._learned and HEAD.search(name))]
+        if meant and not unwritten and not damaged:
             findings.append(finding("zero-weights", listed(fold(meant)), tensor=min(meant)))
+        if padded and not by_file and not damaged:
+            findings.append(finding("zero-rows", listed(fold(padded)), tensor=min(padded)))
         return findings
 
     def _unwritten(self, empty: dict[str, Path]) -> dict[str, Path]:
@@ -116,6 +129,8 @@ class ZeroWatch:
         norms_are_set = 2 * sum(name in empty for name in self._norms) < len(self._norms)
 
         def is_unwritten(name: str) -> bool:
+            if name not in self._matrices and name not in self._norms:
+                return False
             key = layer_key(name)
             in_layers = roles.get((key.stack, key.rest), []) if key else []
             if name in self._norms:
@@ -134,7 +149,7 @@ class ZeroWatch:
 def _is_matrix(name: str, tensor: Tensor) -> bool:
     holds_weights = "float" in tensor.dtype.name or name.endswith(("weight", "weight_packed"))
     is_large = sum(size > 1 for size in tensor.shape) > 1 or (tensor.dtype.name == "uint8" and len(tensor.shape) == 2)
-    return holds_weights and is_large and tensor.numel >= MIN_MATRIX_VALUES and not _STARTS_AT_ZERO.search(name)
+    return holds_weights and is_large and tensor.numel >= MIN_MATRIX_VALUES
 
 
 def _is_norm(name: str, tensor: Tensor) -> bool:
@@ -143,6 +158,13 @@ def _is_norm(name: str, tensor: Tensor) -> bool:
 
 def _has_crc(tensor: Tensor) -> bool:
     return all(block.storage.crc is not None for block in tensor.blocks)
+
+
+def _is_tail_of_rows(tensor: Tensor, run: tuple[int, int, Path]) -> bool:
+    """Whether a run ends a matrix and is longer than the one row of a padding token."""
+    length = run[1] - run[0]
+    is_long = length * tensor.dtype.size >= MIN_HOLE_BYTES and length > tensor.numel // tensor.shape[0]
+    return is_long and run[1] == tensor.numel
 
 
 def _holes(tensor: Tensor, runs: list[tuple[int, int, Path]]) -> list[tuple[int, Path]]:

@@ -149,3 +149,10 @@ def test_a_tied_embedding_that_was_written_twice_equals_one_stored_once(run, dif
 def test_two_models_in_one_file_are_both_compared(diff):
     a = {"encoder": weights(), "head": {"weight": torch.ones(2)}}
     diff(a, a | {"head": {"weight": torch.zeros(2)}}).assert_fault("values-differ", "head.weight")
+
+
+def test_two_modules_beside_one_trunk_are_no_prefix(diff):
+    trunk, head = {"trunk.weight": torch.ones(2, 2)}, {"classifier.weight": torch.ones(2, 2)}
+    actor, critic = (prefixed(name) for name in ("actor.", "critic."))
+    assert diff(actor | trunk, critic | trunk).codes == ["only-in-a", "only-in-b"]
+    diff(prefixed("bert.") | head, prefixed("roberta.") | head).assert_healthy()

@@ -277,3 +277,18 @@ def test_a_torch_file_is_judged_as_a_strict_load_state_dict_does(run, tmp_path, 
     fit("w.pt", state | {"epoch": 3}).assert_fault("unexpected-keys", "epoch")
     fit("w.pt", without(state, "2.weight")).assert_fault("missing-keys", "2.weight")
     fit("w.safetensors", without(state, "2.weight")).assert_healthy()
+
+
+def test_a_head_of_any_name_is_known_by_lying_outside_the_base_model(run, tmp_path):
+    pretrained("DistilBertForSequenceClassification", hidden_dim=8).save_pretrained(tmp_path / "classes")
+    pretrained("DistilBertForMaskedLM", hidden_dim=8).save_pretrained(tmp_path / "words")
+    for one, other in (("classes", "words"), ("words", "classes")):
+        run("fit", tmp_path / one, "--config", tmp_path / other).assert_fault("missing-head")
+
+
+def test_one_transposed_expert_is_named(run, tmp_path):
+    pretrained("MixtralForCausalLM", num_key_value_heads=2, num_local_experts=3).save_pretrained(tmp_path)
+    state = {name: value.clone() for name, value in load_file(tmp_path / "model.safetensors").items()}
+    name = min(name for name in state if ".experts.1." in name)
+    saved(tmp_path / "model.safetensors", state | {name: state[name].T.contiguous()})
+    run("fit", tmp_path).assert_fault("transposed", name)

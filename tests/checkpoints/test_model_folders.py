@@ -162,3 +162,17 @@ def test_a_pipeline_is_merged_and_compared_whole(run, pipeline, tmp_path):
     run("diff", pipeline, out).assert_healthy()
     saved(out / UNET, weights() | {"gain": torch.zeros(1)})
     run("diff", pipeline, out).assert_fault("values-differ", "unet.gain")
+
+
+def test_a_variant_with_a_version_in_its_name(run, llama, tmp_path):
+    llama.save_pretrained(tmp_path, variant="v1.5", max_shard_size="9KB")
+    run("verify", tmp_path).assert_healthy()
+    run("verify", tmp_path, "--variant", "v1.5").assert_healthy()
+
+
+@pytest.mark.parametrize(("class_name", "kept"), [("BertModel", ""), ("LlamaForCausalLM", "model.")])
+def test_only_a_class_without_a_head_loses_a_prefix_that_all_its_keys_have(run, tmp_path, class_name, kept):
+    config = {"model_type": "any", "architectures": [class_name]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    run("merge", saved(tmp_path / "w.pt", prefixed("model.", weights())), tmp_path / "out").assert_healthy()
+    assert load_merged(tmp_path / "out").keys() == prefixed(kept, weights()).keys()

@@ -180,3 +180,16 @@ def test_a_config_that_was_lost_beside_its_generation_config(run, tmp_path):
     saved(tmp_path / "model.safetensors", weights())
     (tmp_path / "generation_config.json").write_text("{}")
     run("verify", tmp_path).assert_fault("missing-file", "config.json")
+
+
+@pytest.mark.parametrize("other", [4, 12])
+def test_the_trainers_state_of_another_step(run, step, other):
+    edit_json(step / "trainer_state.json", global_step=other)
+    run("verify", step).assert_fault("mixed-steps", f"trainer_state.json at step {other}")
+    # Under that step's name, the run may have reset its optimizer, or begun with an older one.
+    result = run("verify", step.rename(step.with_name(f"checkpoint-{other}")))
+    assert (result.status, result.codes) == (0, ["step-counts"])
+
+
+def test_it_says_that_the_config_was_not_held_against_the_weights(run, step):
+    assert any("`fit` tells" in entry for entry in run("verify", step).json["not_checked"])

@@ -78,3 +78,15 @@ def test_zeros_that_are_meant(run, tmp_path, monkeypatch, name):
     run("verify", path).assert_healthy()
     monkeypatch.undo()
     run("verify", path).assert_healthy()
+
+
+@pytest.mark.parametrize("name", ["classifier.weight", "layers.0.q.lora_B.weight", "layers.0.mlp.gate.weight"])
+def test_a_hole_in_a_matrix_that_may_start_at_zero(run, tmp_path, name):
+    path = saved(tmp_path / "w.safetensors", {name: torch.rand(40, 50) + 1})
+    run("verify", blank(path, 0.51, 1)).assert_fault("unwritten-data", name)
+
+
+@pytest.mark.parametrize(("name", "code"), [("a new head", "zero-weights"), ("a padded vocabulary", "zero-rows")])
+def test_zeros_that_may_be_meant_or_lost_are_noted(run, tmp_path, name, code):
+    result = run("verify", saved(tmp_path / "w.safetensors", HEALTHY[name]))
+    assert (result.status, result.codes) == (0, [code])

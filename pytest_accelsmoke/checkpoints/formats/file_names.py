@@ -17,9 +17,12 @@ TRAINING_ARGS = "training_args.bin"
 LIGHTNING_META = "meta.pt"
 
 # A variant such as `fp16` stands before or after a shard's numbers, and before or after `index`, by release.
+# It may have a version in it, as `v1.5` has.
+_VARIANT = r"[^.]+?(?:(?<=\d)\.\d[^.]*?){0,2}"
 _WEIGHTS = re.compile(
-    r"(?P<stem>.+?)(?:\.(?P<before>[^.]+?))?(?:-(?P<number>\d{1,6})-of-(?P<total>\d{1,6})(?:\.(?P<after>[^.]+))?)?"
-    r"\.(?P<suffix>safetensors|bin)(?P<index>(?:\.(?P<outer>[^.]+))?\.index(?:\.(?P<inner>[^.]+))?\.json)?"
+    rf"(?P<stem>.+?)(?:\.(?P<before>{_VARIANT}))?"
+    rf"(?:-(?P<number>\d{{1,6}})-of-(?P<total>\d{{1,6}})(?:\.(?P<after>{_VARIANT}))?)?\.(?P<suffix>safetensors|bin)"
+    rf"(?P<index>(?:\.(?P<outer>{_VARIANT}))?\.index(?:\.(?P<inner>{_VARIANT}))?\.json)?"
 )
 _RANKED = re.compile(
     r"(?P<head>(?:.*world_size_(?P<ranks>\d{1,6})_|.*[_-])?rank[_-]?)(?P<rank>\d{1,6})"

@@ -5,7 +5,7 @@ from typing import Any
 
 from pytest_accelsmoke.checkpoints.findings import finding
 from pytest_accelsmoke.checkpoints.folders import is_distributed, tags_in
-from pytest_accelsmoke.checkpoints.formats.file_names import LIGHTNING_META, TRAINING_ARGS
+from pytest_accelsmoke.checkpoints.formats.file_names import LIGHTNING_META, TRAINING_ARGS, named_step
 from pytest_accelsmoke.checkpoints.formats.opening import read_json, reading
 from pytest_accelsmoke.checkpoints.formats.pickles import Stub
 from pytest_accelsmoke.checkpoints.formats.sharded import weights_only_finding
@@ -169,6 +169,17 @@ def _check_one_step(state: TrainingState, checkpoint: Checkpoint) -> None:
             isinstance(last_rates, list) and all(type(rate) is float for rate in rates) and rates != last_rates
         )
         findings.append(finding("mixed-steps" if other_rates else "step-counts", detail, optimizer.path))
-    elif None not in (updates, state.record.step) and updates != state.record.step and not state.has("scaler.pt"):
-        detail = f"optimizer.pt is at step {updates} and {TRAINER_STATE} at step {state.record.step}"
-        findings.append(finding("step-counts", detail, state.folder / TRAINER_STATE))
+    elif updates is not None:
+        _check_global_step(state, updates)
+
+
+def _check_global_step(state: TrainingState, updates: int) -> None:
+    """A skipped update or a reset leaves the optimizer behind. It is ahead only if a run began with an older one."""
+    step, named = state.record.step, named_step(state.folder.resolve().name)
+    if step is None or step == updates:
+        return
+    is_mixed = named != step if updates > step else named == updates
+    if is_mixed or not state.has("scaler.pt"):
+        detail = f"optimizer.pt is at step {updates} and {TRAINER_STATE} at step {step}"
+        code = "mixed-steps" if is_mixed else "step-counts"
+        state.record.findings.append(finding(code, detail, state.folder / TRAINER_STATE))

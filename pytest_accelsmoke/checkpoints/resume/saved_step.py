@@ -112,6 +112,8 @@ def _add_folders(step: SavedStep, with_blocks: bool) -> None:
             own = Checkpoint(folder)
             check_config_files(folder, own)
             step.states[0].record.include(own, f"{folder.name}.")
+    if (top / CONFIG).is_file():
+        checkpoint.could_not_check(f"whether {CONFIG} builds a model that takes these weights: `fit` tells")
     check_saved_adapter(checkpoint)
     _check_quantized(checkpoint)
 
