@@ -304,3 +304,12 @@ def test_few_steps_in_common_pass_only_if_the_shorter_run_was_whole(tmp_path, ca
     file = short / "rank0/operations.jsonl"
     file.write_text(file.read_text().replace('"end"', '"script-failed"'))
     assert "only 2 of 10 steps" in compare_command(capsys, long, short)[1]
+
+
+def test_two_runs_that_only_made_their_weights_do_not_pass(tmp_path, capsys):
+    def dumps(name, **options):
+        return [record(tmp_path / f"{name}{run}", lambda: nn.Linear(8, 8), seed=0, **options) for run in range(2)]
+
+    status, error = compare_command(capsys, *dumps("all"))
+    assert (status, "no model ran" in error) == (4, True)
+    assert compare_command(capsys, *dumps("random", kinds="random"))[0] == 0

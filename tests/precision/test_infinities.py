@@ -85,6 +85,8 @@ def without_gradients(work):
         without_gradients(lambda: functional.cross_entropy(masked(), ALL_LABELS, reduction="none").mean()),
         without_gradients(lambda: -masked().log_softmax(-1).gather(1, ALL_LABELS[:, None]).mean()),
         lambda: (masked().logsumexp(-1) - masked()[:, 4]).mean().backward(),
+        without_gradients(lambda: (masked().logsumexp(-1) - masked()[:, 4]).mean()),
+        without_gradients(lambda: (logits()[:8, :4] - features()).square().mean()),
         lambda: masked().sum().backward(),
         lambda: functional.mse_loss(logits()[:8, :4], features()).backward(),
         lambda: (logits()[:8, :4] - features()).abs().mean().backward(),
@@ -147,6 +149,8 @@ def ctc():
         lambda: masked().log_softmax(-1).topk(2).values.sum().backward(),
         lambda: torch.minimum(torch.tensor(torch.inf), logits().sum()).backward(),
         lambda: features().mean().item(),
+        lambda: (features() - torch.ones(4)).mean().item(),
+        lambda: (logits()[:8, :4] - features())[features().isfinite()].square().mean().backward(),
     ],
 )
 def test_an_infinity_that_does_no_harm_is_no_alarm(work):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_accelsmoke.errors import InputError
-from pytest_accelsmoke.precision.compare.coverage import RankCoverage, remarks_on, shortfall
+from pytest_accelsmoke.precision.compare.coverage import RankCoverage, only_made_weights, remarks_on, shortfall
 from pytest_accelsmoke.precision.compare.judge import Judge
 from pytest_accelsmoke.precision.compare.verdicts import MEANINGS, Row, Verdict
 from pytest_accelsmoke.precision.dump import OPERATIONS_FILE, Operation, RankReader, rank_folders
@@ -50,7 +50,7 @@ def compare(first: Path, second: Path) -> Comparison:
     faults: list[OperationFinding] = []
     remarks: list[OperationFinding] = []
     ranks: list[RankCoverage] = []
-    same_scope = True
+    same_scope, is_narrowed = True, False
     for name, folders in _pair_ranks(first, second, remarks).items():
         readers = RankReader(folders[0]), RankReader(folders[1])
         judge = _compare_rank(name, readers, remarks)
@@ -58,10 +58,13 @@ def compare(first: Path, second: Path) -> Comparison:
         faults += judge.findings
         ranks.append(judge.coverage)
         same_scope &= _have_one_scope(readers)
+        is_narrowed |= any(reader.options.get(option) for reader in readers for option in _SCOPE_OPTIONS)
     _require_overlap(comparison)
     passed = not any(fault.severity == "fail" for fault in faults)
     if passed and (why := shortfall(ranks, same_scope=same_scope)):
         raise InputError(f"too little could be compared: {why}; record the same model, batch and steps in both runs")
+    if passed and not is_narrowed and only_made_weights(ranks):
+        raise InputError("too little could be compared: both runs only initialised weights, and no model ran")
     remarks = list({finding.message: finding for finding in remarks}.values())
     findings = [
         *_first_causes(faults),

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from pytest_accelsmoke.operations.names import PRODUCT_KINDS
+from pytest_accelsmoke.operations.names import PRODUCT_KINDS, family_of
 from pytest_accelsmoke.precision.dump import Operand, Operation
 from pytest_accelsmoke.precision.findings import OperationFinding, Place, remark
 from pytest_accelsmoke.text import counted
@@ -14,6 +14,7 @@ from pytest_accelsmoke.text import counted
 _LEAST_LINED_UP = 0.25
 _LEAST_COMPARED = 0.5
 _SET_UP_KINDS = ("creation", "random", "copy", "collective")
+_INITIALISERS = {"aten.uniform_.default", "aten.normal_.default"}
 
 
 @dataclass(slots=True)
@@ -89,6 +90,15 @@ def shortfall(ranks: list[RankCoverage], *, same_scope: bool) -> str | None:
         if compared < _LEAST_COMPARED * len(side):
             return f"only {compared} of {len(side)} {what} gave numbers that could be compared"
     return None
+
+
+def only_made_weights(ranks: list[RankCoverage]) -> bool:
+    """Whether both runs initialised weights and computed nothing. A cast computes, since it rounds."""
+    entries = [entry for rank in ranks for side in rank.entries for entry in side.values()]
+    if any(entry.part or entry.place.site.module for entry in entries):
+        return False
+    names = {entry.place.op for entry in entries}
+    return bool(names & _INITIALISERS) and "to" not in map(family_of, names)
 
 
 def remarks_on(ranks: list[RankCoverage]) -> Iterator[OperationFinding]:

@@ -48,7 +48,7 @@ class Given:
     """An infinity that no operation made. It is harmless until a layer computes on it or it reaches the loss."""
 
     infinity: GivenInfinity
-    # It has been through a log-softmax or a loss, so a sum of it is a loss.
+    # It has been through a log-softmax, a loss or a residual, so a sum of it is a loss.
     is_score: bool = False
 
 
@@ -202,7 +202,7 @@ class OverflowWatch:
             return self._new_origin(call, overflow_finding(call, new, given), new)
         if _is_loss(call, produced, is_score=origin.is_score):
             return self._given_counts(call, infinity, infinity.in_loss(call))
-        is_score = call.operator.family == "log_softmax" or call.operator.kind == "loss"
+        is_score = call.operator.family == "log_softmax" or call.operator.kind == "loss" or _is_residual(call)
         return replace(origin, is_score=True) if is_score else origin
 
     def _given_counts(self, call: RecordedCall, infinity: GivenInfinity, finding: OperationFinding) -> Origin:
@@ -311,6 +311,14 @@ class OverflowWatch:
 
 def _is_logarithm(origin: Origin) -> bool:
     return family_of(origin.finding.op or "").startswith("log")
+
+
+def _is_residual(call: RecordedCall) -> bool:
+    """Whether the call took the difference of a finite tensor and its match, as a loss written by hand does."""
+    if call.operator.family != "sub" or len(call.inputs) != 2 or call.written:
+        return False
+    first, second = call.inputs
+    return first.shape == second.shape and first.dim() > 0 and (look_ordinary([first]) or look_ordinary([second]))
 
 
 def _precedence(origin: Origin | Given) -> int:
