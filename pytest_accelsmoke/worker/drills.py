@@ -114,18 +114,30 @@ def _changed_at(position: int, sound: torch.Tensor, spoiled: torch.Tensor) -> to
 @contextlib.contextmanager
 def _corrupted_all_reduce(device: Target) -> Iterator[None]:
     """Back ends written in Python bypass the dispatcher, so this one wraps the public function."""
-    sound = dist.all_reduce
+    from unittest import mock
+
+    sound, wait = dist.all_reduce, device.synchronize
+    sums: list[torch.Tensor] = []
+
+    def spoil() -> None:
+        while sums:
+            sums.pop().view(-1)[:1] += 1
 
     def all_reduce(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         work = sound(tensor, *args, **kwargs)
         # Ranks that are threads share the function. The other devices' results stay right.
         if device.backend.holds(tensor, device.torch):
-            device.backend.dispatch(device.torch)
-            tensor.view(-1)[:1] += 1
+            sums.append(tensor)
+        if not device.traits.is_lazy:
+            spoil()
         return work
 
-    dist.all_reduce = all_reduce
-    try:
+    def synchronize() -> None:
+        """A lazy rank's sum is spoiled only once its graph has run, which must be the same on every rank."""
+        wait()
+        if sums:
+            spoil()
+            wait()
+
+    with mock.patch.object(dist, "all_reduce", all_reduce), mock.patch.object(device, "synchronize", synchronize):
         yield
-    finally:
-        dist.all_reduce = sound
