@@ -1,4 +1,4 @@
-"""Loads the catalogue of causes from the files in `causes/`. docs/explain.md describes their fields."""
+"""Loads the catalogue of causes from `causes/` and `exceptions/`. docs/explain.md describes the fields."""
 
 import configparser
 from dataclasses import dataclass
@@ -38,7 +38,18 @@ AREAS = {
     "host": "Host memory, disks and limits",
 }
 
-_FOLDER = Path(__file__).parent / "causes"
+# These only describe an error that leads for other reasons, so they are loaded late and the readiness run has no use
+# for them. Here too the earlier entry wins.
+EXCEPTION_AREAS = {
+    "vendors": "Errors of vendors' libraries",
+    "serving": "Errors of inference servers",
+    "training": "Errors of training libraries",
+    "models": "Errors in loading models and data",
+    "tensors": "Errors of tensors and autograd",
+    "python": "Errors of Python and its packages",
+}
+
+_FOLDER = Path(__file__).parent
 _ADVISORY = ("{warning|userwarning|runtimewarning|futurewarning|warn|info|debug}", "{falling back|fall back|skipping}")
 _XID_ROLES: dict[xids.XidClass, Role] = {"hardware": "root", "application": "broad", "note": "note"}
 
@@ -83,6 +94,13 @@ def causes() -> dict[str, Cause]:
 
 
 @cache
+def exception_causes() -> dict[str, Cause]:
+    """The entries in `exceptions/`, by their codes."""
+    files = {area: _entries(area, "exceptions") for area in EXCEPTION_AREAS}
+    return {code: _cause(code, area, entry) for area, entries in files.items() for code, entry in entries.items()}
+
+
+@cache
 def harmless_signatures() -> tuple[str, ...]:
     """Lines that healthy jobs print, though they look like errors."""
     return tuple(phrase for entry in _entries("harmless").values() for phrase in _lines(entry["signatures"]))
@@ -97,9 +115,9 @@ def xid_cause(number: int, rule: xids.XidRule) -> Cause:
     return Cause(f"xid-{number}", "drivers", role, rule.blame, rule.action, title, why, rule.fix, xids.SOURCE)
 
 
-def _entries(name: str) -> dict[str, dict[str, str]]:
+def _entries(name: str, folder: str = "causes") -> dict[str, dict[str, str]]:
     parser = configparser.ConfigParser(interpolation=None, delimiters="=", comment_prefixes=";")
-    parser.read_string((_FOLDER / f"{name}.ini").read_text(encoding="utf-8"))
+    parser.read_string((_FOLDER / folder / f"{name}.ini").read_text(encoding="utf-8"))
     return {code: dict(parser.items(code)) for code in parser.sections()}
 
 

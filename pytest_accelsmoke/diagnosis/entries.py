@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from pytest_accelsmoke.diagnosis.catalogue import Role
+from pytest_accelsmoke.diagnosis.exception_matcher import describe
 from pytest_accelsmoke.diagnosis.hangs.findings import Hang
 from pytest_accelsmoke.diagnosis.job.model import Event, Frame, Job
 from pytest_accelsmoke.diagnosis.job.ordering import Tier, in_order
@@ -70,7 +71,9 @@ def entries_of(
 
     passed = [events for kind, events in _grouped(survived).items() if kind not in groups]
     notes = [_as_survived(_entry(job, events, counts, Tier.NOTE)) for events in passed[:_MOST_SURVIVED]]
-    return _worth_showing(entries), notes
+    firsts = {(events[0].log.name, events[0].line): events[0] for events in groups.values()}
+    shown = [_described(entry, firsts.get((entry.file, entry.line))) for entry in _worth_showing(entries)]
+    return shown, notes
 
 
 def hang_entry(job: Job, hang: Hang, file: str, line: int) -> Entry:
@@ -119,6 +122,17 @@ def _unknown(event: Event) -> Finding:
     # torch raises RuntimeError for whatever a device reports.
     may_be_device = re.search(r"RuntimeError|AcceleratorError|Dist\w+Error|OSError: \[", event.text)
     return Finding(UNKNOWN_CODE, "fail", "unknown", message, _UNKNOWN_FIX if may_be_device else _RAISED_FIX, "inspect")
+
+
+def _described(entry: Entry, event: Event | None) -> Entry:
+    """Give an entry the closer cause and the cure that its kind of exception has. Its place in the order stays."""
+    is_own = event is not None and entry.finding.code == _kind(event)[0] and entry.role != "symptom"
+    cause = describe(event) if event and is_own else None
+    if event is None or cause is None:
+        return entry
+    place = f" (at {one_line(str(entry.frame), 300)})" if entry.frame else ""
+    finding = cause.finding(event.text + place)
+    return replace(entry, finding=finding, role=cause.role, why=cause.why, source=cause.source)
 
 
 def _hosts(job: Job, origins: Iterable[Origin]) -> tuple[str, ...]:

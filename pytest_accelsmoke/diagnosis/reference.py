@@ -1,14 +1,15 @@
 """Writes docs/causes.md from the catalogue: `python -m pytest_accelsmoke.diagnosis.reference > docs/causes.md`."""
 
 from pytest_accelsmoke.diagnosis import xids
-from pytest_accelsmoke.diagnosis.catalogue import AREAS, Cause, causes
+from pytest_accelsmoke.diagnosis.catalogue import AREAS, EXCEPTION_AREAS, Cause, causes, exception_causes
 
 _INTRODUCTION = """\
 # Causes
 
-The {count} causes and the Xids that `accelsmoke explain` and the readiness run recognise.
+The {count} causes and the Xids that `accelsmoke explain` recognises. The readiness run uses them too, except for the
+sections whose names start with "Errors".
 [explain.md](explain.md) describes the roles and the signatures. This page is generated from
-`pytest_accelsmoke/diagnosis/causes/`:
+`causes/` and `exceptions/` in `pytest_accelsmoke/diagnosis/`:
 
     python -m pytest_accelsmoke.diagnosis.reference > docs/causes.md
 """
@@ -24,10 +25,11 @@ An Xid that is not listed is a note. [Source]({source}).
 
 
 def render() -> str:
-    contents = "\n".join(f"- [{title}](#{_anchor(title)})" for title in sorted([*AREAS.values(), "Xids"]))
-    sections = [_INTRODUCTION.format(count=len(causes())), contents + "\n"]
-    for area, title in sorted(AREAS.items(), key=lambda item: item[1]):
-        sections += [f"## {title}\n", *(_entry(cause) for cause in causes().values() if cause.area == area)]
+    areas, entries = AREAS | EXCEPTION_AREAS, [*causes().values(), *exception_causes().values()]
+    contents = "\n".join(f"- [{title}](#{_anchor(title)})" for title in sorted([*areas.values(), "Xids"]))
+    sections = [_INTRODUCTION.format(count=len(entries)), contents + "\n"]
+    for area, title in sorted(areas.items(), key=lambda item: item[1]):
+        sections += [f"## {title}\n", *(_entry(cause) for cause in entries if cause.area == area)]
     return "\n".join([*sections, _XIDS.format(source=xids.SOURCE), *_xid_rows()]) + "\n"
 
 

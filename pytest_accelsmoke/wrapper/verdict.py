@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass, field
 
+from pytest_accelsmoke.diagnosis.catalogue import exception_causes
 from pytest_accelsmoke.diagnosis.entries import UNKNOWN_CODE, Entry
 from pytest_accelsmoke.diagnosis.presentation import place_text
 from pytest_accelsmoke.results import DRAIN_BLAMES, VERDICT_WORDS, Finding, Record
@@ -62,6 +63,8 @@ def _told(entry: Entry) -> str:
     what = finding.headline
     if finding.code == UNKNOWN_CODE:
         what = one_line(finding.message.partition(": ")[2].partition(" (at ")[0], 160)
+    elif finding.code in exception_causes():
+        what = one_line(finding.message.partition(" (at ")[0], 200)
     place = ", ".join(filter(None, [place_text(entry), finding.device]))
     source = f", at {one_line(str(entry.frame), 240)}" if entry.frame else ""
     return f"{what}{f' ({place})' if place else ''}{source}"

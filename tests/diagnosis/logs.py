@@ -1,6 +1,21 @@
-"""Pieces of a job's log, as torch and the launchers print them."""
+"""Pieces of a job's log, as torch and the launchers print them, and what `explain` makes of them."""
+
+import io
+
+from pytest_accelsmoke.diagnosis.explanation import Explainer
 
 STEPS = "step 7 loss 2.5\nstep 8 loss 2.4\nstep 9 loss 2.3\n"
+
+
+def explained(*logs):
+    explainer = Explainer()
+    for index, log in enumerate(logs):
+        explainer.add_log(io.BytesIO(log.encode()), f"{index}.log")
+    return explainer.explain()
+
+
+def lead(*logs):
+    return explained(*logs).entries[0]
 
 
 def prefixed(prefix, text):

@@ -6,7 +6,7 @@ from typing import get_args
 import pytest
 
 from pytest_accelsmoke.diagnosis import reference
-from pytest_accelsmoke.diagnosis.catalogue import AREAS, ROLES, causes, harmless_signatures
+from pytest_accelsmoke.diagnosis.catalogue import AREAS, ROLES, causes, exception_causes, harmless_signatures
 from pytest_accelsmoke.diagnosis.matcher import Scan, diagnose, is_symptom
 from pytest_accelsmoke.diagnosis.signatures import expand_choices
 from pytest_accelsmoke.results import DRAIN_BLAMES, Action, Blame
@@ -40,7 +40,7 @@ def test_no_entry_is_lost_to_a_repeated_code_or_an_unlisted_file():
 
 
 def test_entries_are_well_formed():
-    for cause in causes().values():
+    for cause in [*causes().values(), *exception_causes().values()]:
         assert re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)+", cause.code)
         assert cause.code not in ("wrong-result", "hang", "crash")
         assert cause.role in ROLES, cause.code

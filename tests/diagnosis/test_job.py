@@ -1,6 +1,5 @@
 """`explain` reads a job: who failed first, what the job survived, and where the cause is."""
 
-import io
 import json
 import resource
 import subprocess
@@ -12,9 +11,8 @@ from hypothesis import strategies as st
 
 from pytest_accelsmoke.cli.main import main
 from pytest_accelsmoke.diagnosis.catalogue import causes
-from pytest_accelsmoke.diagnosis.explanation import Explainer
 from pytest_accelsmoke.results import DRAIN_BLAMES
-from tests.diagnosis.logs import STEPS, prefixed, timeout, torchrun, traceback
+from tests.diagnosis.logs import STEPS, explained, lead, prefixed, timeout, torchrun, traceback
 from tests.shared_data import shared_data
 
 OWN = "KeyError: 'labels'"
@@ -25,17 +23,6 @@ RETRIES = "n01:40:43 [3] net_ib.cc:1698 NCCL WARN NET/IB : Got completion from p
 PORT = "{}:40:43 [3] net_ib.cc:93 NCCL WARN NET/IB : Got async event : port error\n"
 XID = "NVRM: Xid (PCI:0000:3b:00): 79, pid=4410, GPU has fallen off the bus.\n"
 LINK = "\nDuring handling of the above exception, another exception occurred:\n\n"
-
-
-def explained(*logs):
-    explainer = Explainer()
-    for index, log in enumerate(logs):
-        explainer.add_log(io.BytesIO(log.encode()), f"{index}.log")
-    return explainer.explain()
-
-
-def lead(*logs):
-    return explained(*logs).entries[0]
 
 
 def place(entry):
@@ -80,13 +67,43 @@ def test_own_exception_leads_though_its_node_was_printed_last(earlier):
         ("(Actor pid=7, ip=192.0.2.5) ", [], ["192.0.2.5"]),
         ("[pod/trainer-1/main] 2026-03-02T10:00:07.1Z ", [], ["trainer-1"]),
         ("Mar  2 10:00:07 gpu07 python[7]: ", [], ["gpu07"]),
+        ("[1,mpirank:3,algo-1]<stderr>:", [3], ["algo-1"]),
+        ("trainer/0 [3]:", [3], []),
+        ("[2026-03-02 10:00:07 TP3] ", [3], []),
         ("<our launcher> ", [], []),
+        ("<our launcher>:", [], []),
     ],
 )
 def test_prefixes_give_the_rank_and_the_host(prefix, ranks, hosts):
     entry = lead(traceback(OWN, prefix))
     assert place(entry) == ("unknown-error", ranks, hosts)
     assert str(entry.frame) == "/job/data.py, line 58: rows = table[name]"
+
+
+@pytest.mark.parametrize("error", ["urllib3.exceptions.OddError: no", "sqlite3.OddError: no", "cv2.error: no"])
+def test_exception_of_a_package_with_a_digit_is_no_host(error):
+    entry = lead(traceback(error))
+    assert (place(entry), entry.frame.line) == (("unknown-error", [], []), 58)
+
+
+@pytest.mark.parametrize(
+    "carrier",
+    [
+        "ray.exceptions.RayTaskError(KeyError): ray::Worker.step() (pid=7, ip=192.0.2.5)",
+        "CheckpointException: CheckpointException ranks:dict_keys([3])\nTraceback (most recent call last): (RANK 3)",
+    ],
+    ids=["ray", "checkpoint"],
+)
+def test_exception_that_carries_another_process_shows_that_ones_error(carrier):
+    entry = lead(traceback(carrier) + f'  File "/job/worker.py", line 4, in step\n    batch[key]\n{OWN}\n')
+    assert f"{OWN} (at /job/worker.py, line 4: batch[key])" in entry.finding.message
+
+
+def test_traceback_of_a_notebook_gives_its_line():
+    header = "KeyError          Traceback (most recent call last)\n"
+    cell = "Cell In[3], line 5\n      4 x = 1\n----> 5 model(x)\n\n"
+    library = "File /venv/site-packages/torch/module.py:9, in Module.call(self)\n-> 9     return inner()\n\n"
+    assert str(lead(header + cell + library + OWN).frame) == "Cell In[3], line 5: model(x)"
 
 
 def test_interleaved_tracebacks_are_kept_apart():
@@ -310,7 +327,7 @@ def test_any_mix_of_lines_is_read_and_only_the_xid_drains(lines):
 
 PUBLIC_LEADS = {
     "ascend-gather-bad-token": ("npu-index-out-of-range", [], []),
-    "corrupt-image-then-infiniband-errors": ("unknown-error", [11], ["hpc-g22"]),
+    "corrupt-image-then-infiniband-errors": ("sample-unreadable", [11], ["hpc-g22"]),
     "efa-fork-abort": ("efa-fork-unsafe", [0], ["queue1-st-p4d-2"]),
     "infiniband-link-flaps": ("rdma-port-down", [], ["ib-n48"]),
     "one-rank-oom-others-time-out": ("device-out-of-memory", [2], ["asr-w-0"]),

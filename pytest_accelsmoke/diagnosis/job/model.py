@@ -49,6 +49,9 @@ class Event:
     stamped: bool = False
     frame: Frame | None = None
     details: tuple[str, ...] = ()
+    # More of the message than `text` shows, and the files and functions of the innermost frames.
+    message: str = ""
+    places: str = ""
     from_kernel: bool = False
     # The message itself says that the program goes on, as in "Exception ignored in".
     dismissed: bool = False
@@ -88,10 +91,12 @@ class Log:
     exits: list[Exit] = field(default_factory=list)
     # The numbers of the lines that show work going on.
     progress: list[int] = field(default_factory=list)
-    # The last line that says that the work succeeded, and the last that only says "done".
+    # The last line that says that the work succeeded, and the last that gives a result or only says "done".
     success: int = 0
     end: int = 0
-    # The last few lines that were logged as information.
+    # The last line that says that a server is up. Its start has succeeded, and its work has yet to.
+    serving: int = 0
+    # The last few lines that show the job at work.
     notices: deque[int] = field(default_factory=lambda: deque(maxlen=3))
     last_line: int = 0
 

@@ -1,5 +1,6 @@
 """Puts a job's failures in order: the first real one, then what followed from it."""
 
+import re
 from dataclasses import replace
 from enum import IntEnum
 
@@ -11,6 +12,7 @@ TIMEOUTS = ("collective-timeout", "nccl-watchdog-stuck", "hccl-wait-timeout")
 _ENDINGS = ("process-killed", "job-time-limit", "job-unkillable")
 # Error lines this close together are one message.
 _MESSAGE_LINES = 3
+_ABOUT_A_DEVICE = re.compile(r"(?i)cuda|gpu|nvidia|nvml|nccl|device|driver|cpu|triton|half|bf16|platform|accelerator")
 
 
 class Tier(IntEnum):
@@ -38,6 +40,7 @@ def in_order(job: Job, failures: list[Event]) -> list[tuple[Tier, Event]]:
             event = replace(event, cause=replace(event.cause, role="symptom", blame="unknown"))
         history.add(tier, event)
         ranked.append((tier, event))
+    ranked = _with_idle_warnings_last(ranked)
     # A kernel's report with several causes has no place in the job's order, and must not hide the job's own error.
     ranked.sort(key=lambda pair: (pair[0], pair[0] == Tier.FAILURE and pair[1].from_kernel and pair[1].role == "broad"))
     return _without_idle_complaints(_with_deciding_cause_first(job, ranked))
@@ -81,6 +84,17 @@ class _History:
             return Tier.AFTERMATH
         # A driver's warning at start-up is why no device is found later.
         return Tier.WARNING if event.level in ("info", "warning") and cause.area != "drivers" else Tier.FAILURE
+
+
+def _with_idle_warnings_last(ranked: list[tuple[Tier, Event]]) -> list[tuple[Tier, Event]]:
+    """A warning about the driver explains only a later error that is about a device."""
+    errors = [event for tier, event in ranked if tier == Tier.FAILURE and event.level not in ("info", "warning")]
+    if not errors or any(event.from_kernel or _ABOUT_A_DEVICE.search(event.text) for event in errors):
+        return ranked
+    return [
+        (Tier.WARNING if tier == Tier.FAILURE and event.cause and event.level in ("info", "warning") else tier, event)
+        for tier, event in ranked
+    ]
 
 
 def _by_time(job: Job, events: list[Event]) -> list[Event]:

@@ -7,7 +7,7 @@ from pytest_accelsmoke.diagnosis.job.prefixes import Level
 _EXCEPTION = re.compile(r"\s*(?:what\(\): +\S|(?:[\w.]*[A-Za-z]Error\w*|[\w.]*Exception)(?:\(\w+\))?(?::|\s*$))")
 _COMPLAINT = re.compile(
     r"\b(?:ERROR|FATAL|CRITICAL|FAILED|Error|Fatal|fatal|panic:|error:|command not found|Check failed)(?!\w)"
-    r"|[a-z](?:Error|Exception):|Assertion .{0,200} failed"
+    r"|[A-Za-z](?:Error|Exception):|Assertion .{0,200} failed|: can't open file |^Could not override "
 )
 _NO_FAILURE = re.compile(
     r"Warning|WARN|[Nn]on-fatal"  # a warning
@@ -16,22 +16,47 @@ _NO_FAILURE = re.compile(
     r"|^frame #|^Exception (?:raised from|ignored|in thread)|^\S+ FAILED$|Logging error"  # parts of other messages
 )
 _PROGRESS = re.compile(
-    r"(?i:\b(?:global_)?(?:step|iter|iteration|epoch|batch)s?\b\W{1,4}\d|\b\w*loss\W{1,4}\d)|100%\||\" 200 OK"
-    r"|(?i:\b(?:accuracy|generation throughput)\W{1,4}(?!0\.0 )\d)"
+    r"(?i:\b(?:global_)?(?:step|iter|iteration|epoch|batch)s?\b\W{1,4}\d|\b\w*loss\W{1,4}\d)|100%\||POST .*\" 200 OK"
+    r"|(?i:\b(?:accuracy|acc@?1|top-?1|perplexity|ppl|reward|gen\w* throughput(?: \(token/s)?)\W{1,4}(?!0\.0+\b)\d)"
+    r"|(?i:(?<![\d.])(?!0\.0+ )[\d.]{1,12} ?(?:tok(?:en)?s?|samples|images|img|requests)/s)"
+    r"|(?i:\b(?:bandwidth|tflop\S*) *: *\d)"
 )
+# A tracker prints the run's last figures after a crash too.
+_SUMMARY = re.compile(r"wandb:|swanlab:|COMET")
+_BAR = re.compile(r"(?<!100)%\|[^|]{0,200}\| *(\d+)/")
+_PREPARING = re.compile(r"(?i)load|captur|fetch|pars|resolv|map\b|tokeniz|generating \w+ split|\.safetensors|\.bin")
 _SUCCESS = re.compile(
     r"(?i:\b(?:training|fine-?tuning|evaluation|inference|generation)(?: is| has| was)? (?:done|complete|finished)"
     r"|(?:finished|done) training\b|(?:exits|completed|finished) successfully|successfully (?:completed|finished)"
-    r"|ready to roll|startup complete|'train_runtime'|Trainer\.fit. stopped|final validation|\bjob \S+ succeeded)"
+    r"|'train_runtime'|Trainer\.fit. stopped|final validation|\bjob \S+ succeeded"
+    r"|trial \S+ completed after|\*{5} (?:train|eval|predict) metrics)"
 )
-_DONE = re.compile(r"(?i)\W*(?:all )?(?:done|finished|completed?|success)\W*$")
-_TROUBLE = re.compile(r"(?i)\berror\b(?!_)|fail|exception|abort|\bnan\b(?! iter)|\bnot\b|timeout|killed")
+# A batch script echoes such a line with the date, whatever became of the program.
+_ECHO = re.compile(r"(?i)\b(?:done|completed?|finished)(?: (?:at|on)\b|:)\W*(?:[A-Z][a-z]{2} |\d{4}-)")
+_DONE = re.compile(
+    r"(?i)\W*(?:all )?(?:done|finished|completed?|success)\W*$"
+    r"|.{0,200}?(?:generated text\W|\b(?:model|weights|results?|outputs?|adapter)s? (?:\w+ )?(?:saved|written)\b"
+    r"|\b(?:saved|wrote) (?:\w+ ){0,2}(?:model|weights|results?|outputs?)\b|prompt executed in|\d passed\b)"
+)
+_STAGE_DONE = re.compile(
+    r"(?i)(?!\W*(?:job|script|slurm)\b).{0,120}?\b(?:done|finished|completed?|succeeded|ready|passed)"
+    r"(?:[.!]*$|[,:]| in \d| after \d| successfully)"
+)
+_SERVING = re.compile(r"ready to roll|startup complete|Uvicorn running on")
+_TROUBLE = re.compile(r"(?i)\berror\b(?!_)|fail|exception|abort(?!ed_)|\bnan\b(?! iter)|\bnot\b|timeout|killed")
+_STOPPING = re.compile(
+    r"(?i)wait|shut|stop|kill|exit|terminat|clean|clos|destroy|finished server|retry|\" [45]\d\d |\"GET "
+)
 _GOING_ON = re.compile(
     r"(?i)\bignoring\b|falling back|fall(?:s|ing)? back to|\bretrying\b|will retry|\bskipping\b(?! transport)"
-    r"|continuing with|(?:halving|reducing) (?:the )?batch|(?:safe to|can be (?:safely )?|safely )ignore"
+    r"|continuing with|(?:halving|reducing|trying) (?:the |a smaller )?batch"
+    r"|(?:safe to|can be (?:safely )?|safely )ignore"
+    r"|\bignored?\b(?! in)(?:\.?$| \w+ error)|to (?:silence|suppress) this|\b(?:using|trying) another"
+    r"|going to /tmp instead|Could not load bitsandbytes native|\bnon-?fatal\b"
 )
-_IGNORED = re.compile(r"Exception ignored|--- Logging error ---|Error in atexit")
-_CAUGHT = re.compile(r"Exception in (?:thread|callback|ASGI)|Task exception was never|\b(?:WARNING|INFO)\b")
+_IGNORED = re.compile(r"Exception ignored|--- Logging error ---|Error in atexit|on exit barrier|^Call stack:")
+_CAUGHT = re.compile(r"Exception in (?:thread|callback|ASGI)|(?:Task|Future) exception was never|\b(?:WARNING|INFO)\b")
+_FATAL = re.compile(r"encountered a fatal error|hit an exception|failed to start|EngineDeadError")
 _ANEW = re.compile(r"terminate called|Exception (?:ignored|in thread)|Process \S+:$|-- Process|srun:|slurmstepd|\+ ")
 _BOILERPLATE = re.compile(
     r"\W*$|\s*(?:frame #|Exception raised from|Last error|TraceBack|warnings\.warn|Search for `cuda|@ +0x|PC: @)"
@@ -53,20 +78,46 @@ def is_complaint(body: str, level: Level | None) -> bool:
 
 
 def shows_progress(body: str) -> bool:
-    return _PROGRESS.search(body, 0, 400) is not None and not _TROUBLE.search(body, 0, 400)
+    return _PROGRESS.search(body, 0, 400) is not None and not _TROUBLE.search(body, 0, 400) and not _SUMMARY.match(body)
+
+
+def bar_position(body: str) -> str | None:
+    """How far an unfinished progress bar has come; "" if it only shows the job getting ready."""
+    match = _BAR.search(body, 0, 400) if "%|" in body else None
+    if match is None or _TROUBLE.search(body, match.end(), 600):
+        return None
+    return "" if _PREPARING.search(body, 0, match.start()) else match[1]
+
+
+def shows_life(body: str, level: Level | None) -> bool:
+    """Whether a line shows the job at work, and neither waiting nor ending: it informs, or ends a stage."""
+    if level != "info" and (level or body.startswith(" ") or not _STAGE_DONE.match(body) or _ECHO.search(body, 0, 99)):
+        return False
+    return not (body.startswith("NCCL") or _TROUBLE.search(body, 0, 400) or _STOPPING.search(body, 0, 400))
 
 
 def says_success(body: str) -> bool:
-    return _SUCCESS.search(body, 0, 400) is not None and not _TROUBLE.search(body, 0, 400)
+    return _SUCCESS.search(body, 0, 400) is not None and not (
+        _TROUBLE.search(body, 0, 400) or _ECHO.search(body, 0, 99)
+    )
+
+
+def says_serving(body: str) -> bool:
+    return _SERVING.search(body, 0, 400) is not None
 
 
 def says_done(body: str) -> bool:
-    """Whether the line is a bare "done", which a batch script also prints after a failure."""
-    return len(body) < 100 and _DONE.match(body) is not None
+    """Whether the line is a result, which need not be the last, or a bare "done", which also follows a failure."""
+    return _DONE.match(body, 0, 400) is not None and not _TROUBLE.search(body, 0, 100)
 
 
 def says_going_on(text: str) -> bool:
     return _GOING_ON.search(text) is not None
+
+
+def says_fatal(text: str) -> bool:
+    """Whether a server says that its engine is lost. Its front end goes on answering for a while."""
+    return _FATAL.search(text) is not None
 
 
 def says_ignored(heading: str) -> bool:

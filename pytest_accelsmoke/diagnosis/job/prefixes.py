@@ -17,7 +17,7 @@ _NO_HOST = r"(?:python|collect|cc1|mlx|nvme|nvidia|rank|cuda|gloo|ext4|sd[a-z]|e
 _FIRST_ONLY = re.compile(
     r" {0,4}(?P<task>\d{1,5}):(?: |$)"  # srun --label
     r"|\[(?P<rank>\d{1,5})\] "  # mpirun -l
-    rf"|(?!{_NO_HOST}|kernel:|\S+\.(?:py|sh|so)\b)"  # pdsh, clush
+    rf"|(?!{_NO_HOST}|kernel:|\S+\.(?:(?:py|sh|so)\b|[A-Z]\w*[a-z]\w*:|error:))"  # pdsh, clush
     r"(?P<host>(?:[a-z]|[A-Z]+-)(?=[\w.-]*\d)[A-Za-z0-9.-]*|[a-z][a-z.-]*(?=: (?:\[ *\d+\.\d+\]|NVRM)))(?::$|: )"
     r"|(?P<address>\d{1,3}(?:\.\d{1,3}){3}): "
     r'|\{.{0,200}?"(?:log|message|msg)": ?"'
@@ -28,7 +28,9 @@ _PREFIXES = re.compile(
         [
             r"\[rank ?(?P<rank>\d{1,7})\]:? ?",
             r"\[Rank (?P<group_rank>\d{1,7})\]:? ?",
-            r"\[\d+,(?P<mpi_rank>\d{1,7})\]<std\w+>: ?",
+            r"\[\d+,(?:mpirank:)?(?P<mpi_rank>\d{1,7})(?:,(?P<mpi_host>[\w.-]+))?\]<std\w+>: ?",
+            r"[\w-]+/\d+ \[(?P<torchx_rank>\d{1,3})\]:",
+            rf"\[{_DATE} TP(?P<sglang_rank>\d{{1,4}})(?: [A-Z]+\d+)?\] ?",
             r"\[[a-z_]+(?P<local_rank>\d{1,3})\]:",  # torchrun --tee
             r"\((?P<worker>[^()]{0,80}?)pid=(?P<pid>\d{1,9})(?:, ip=(?P<address>[\w.:-]+))?\) ?",  # Ray, vLLM
             r"\[pod/(?P<pod>[^/\]]+)/[^\]]*\] ?",
@@ -44,6 +46,7 @@ _PREFIXES = re.compile(
             rf"\[?(?P<level>{_LEVEL})(?:\|[^\]]*)?(?:\]|\b):?(?: +[-|])? ?",
             r"\[?[\w./-]+\.(?:py|cc|cpp):\d+(?::[\w<>]+)?(?:\]| --) ?",
             r"std(?:out|err) [FP] ",  # container runtimes
+            rf"\[?{_CLOCK}\]? +|[A-Z]{{3,4}} \| |\[(?:Stage-\d+|titan)\] ",
         ]
     )
 )
@@ -95,14 +98,14 @@ def parse_line(text: str) -> Line:
             break
         position = _take(match, fields)
     body = text[position:]
-    rank = fields.get("rank") or fields.get("mpi_rank")
+    rank = fields.get("rank") or fields.get("mpi_rank") or fields.get("sglang_rank")
     if rank is None and (named := _WORKER_RANK.search(fields.get("worker", "")) or _NPU_RANK.search(body, 0, 100)):
         rank = named[1]
     origin = Origin(
         _number(rank),
-        fields.get("host") or fields.get("nccl_host") or fields.get("address") or fields.get("pod"),
+        next((fields[name] for name in ("host", "nccl_host", "mpi_host", "address", "pod") if name in fields), None),
         _number(fields.get("task")),
-        _number(fields.get("local_rank")),
+        _number(fields.get("local_rank") or fields.get("torchx_rank")),
         _number(fields.get("pid") or fields.get("nccl_pid")),
     )
     from_kernel = "kernel" in fields or _KERNEL_WORDS.search(body) is not None

@@ -13,10 +13,13 @@ from pytest_accelsmoke.diagnosis.job.skimming import PickedLine
 from pytest_accelsmoke.diagnosis.job.tracebacks import (
     HEADER,
     Traceback,
+    is_bystander,
+    is_margin,
     is_traceback_frame,
     links_tracebacks,
     names_an_exception,
-    parse_frame,
+    parse_stack_frame,
+    places_of,
     told_by_frames,
 )
 from pytest_accelsmoke.diagnosis.lines import is_harmless
@@ -27,6 +30,7 @@ from pytest_accelsmoke.text import one_line
 _DETAIL_LINES = 12
 _SHOWN_DETAILS = 3
 _SHORT_LINE = 200
+_MESSAGE_CHARACTERS = 600
 # A process that has been quiet for this many lines is no longer in the middle of a message.
 _QUIET_LINES = 2000
 _MOST_PROCESSES = 4096
@@ -61,13 +65,14 @@ class LogReader:
         self._kinds: set[str | bytes] = set()
         self._room = _MOST_EVENTS - sum(len(earlier.events) for earlier in job.logs)
         self._time: Time | None = None
+        self._bar: str | None = None
 
     def read(self, picked: PickedLine) -> None:
         text = picked.text.decode(errors="replace")
         line = parse_line(text)
         self._time = line.time or self._time
         self._log.last_line = picked.number
-        if line.level == "info" and not line.body.startswith("NCCL"):
+        if picked.cause is None and phrases.shows_life(line.body, line.level):
             self._log.notices.append(picked.number)
         process = self._process(line.origin, picked.number)
         if process.traceback and process.traceback.margin:
@@ -105,7 +110,9 @@ class LogReader:
         elif starts:
             self._end_event(process)
             margin = body.partition(HEADER)[0] if HEADER in body else ""
-            traceback = process.traceback = Traceback(margin if margin.endswith(" ") and "──" not in margin else "")
+            traceback = process.traceback = Traceback(margin if is_margin(margin) else "")
+            # NumPy prints such a stack for an import that the program then does without.
+            traceback.is_quoted = f"{HEADER}:  File" in body
             process.heading = f"{process.previous}\n{margin}"
         if traceback is None or not traceback.is_open:
             return links_tracebacks(body)
@@ -113,7 +120,7 @@ class LogReader:
             return True
         if not names_an_exception(body) or (phrases.shows_progress(body) and not phrases.is_exception(body, None)):
             return False
-        traceback.close(picked.number, _shown(picked), picked.cause)
+        traceback.close(picked.number, _shown(picked), picked.cause, body[:_MESSAGE_CHARACTERS])
         self._take_exception(process, traceback, line)
         return True
 
@@ -121,11 +128,15 @@ class LogReader:
         telling = traceback.telling
         # torch's hook for uncaught exceptions is what puts the rank before a traceback.
         uncaught = line.level is None and (traceback.from_program_start or line.origin.rank is not None)
-        form: Form = "uncaught" if uncaught and not phrases.says_caught(process.heading) else "caught"
+        is_caught = traceback.is_quoted or phrases.says_caught(process.heading)
+        form: Form = "uncaught" if uncaught and not is_caught else "caught"
         event = self._event(telling.line, line, telling.cause, form, telling.text)
         event.frame = own_frame(telling.frames)
-        event.dismissed = phrases.says_ignored(process.heading) or (
-            form == "caught" and phrases.says_going_on(process.heading)
+        event.message, event.places = telling.message, places_of(telling.frames)
+        event.dismissed = (
+            phrases.says_ignored(process.heading)
+            or is_bystander(telling.frames)
+            or (form == "caught" and phrases.says_going_on(process.heading))
         )
         if telling.cause is None and telling is not traceback.chain[0]:
             event.details = (f"after {traceback.chain[0].text}",)
@@ -154,7 +165,7 @@ class LogReader:
         self._end_event(process, keep_traceback=is_open)
         event = self._event(picked.number, line, cause, "exception" if is_exception else "message", _shown(picked))
         event.dismissed = not is_exception and phrases.says_going_on(body)
-        event.origin = failed or event.origin
+        event.origin, event.message = failed or event.origin, body[:_MESSAGE_CHARACTERS]
         if cause and cause.code == "node-failure":
             # The host that writes this is not the one that failed.
             named = _FAILED_NODE.search(body)
@@ -164,11 +175,20 @@ class LogReader:
 
     def _read_progress(self, number: int, body: str) -> bool:
         log = self._log
+        bar = phrases.bar_position(body)
+        if bar is not None:
+            # A bar is drawn once more when its program dies, so it counts only if it has moved.
+            has_moved = bool(bar) and self._bar not in (None, bar)
+            self._bar = bar or self._bar
+            if not has_moved:
+                return False
         if phrases.says_success(body):
             log.success = log.end = number
+        elif phrases.says_serving(body):
+            log.serving = number
         elif phrases.says_done(body):
             log.end = number
-        elif phrases.shows_progress(body):
+        elif bar or phrases.shows_progress(body):
             if len(log.progress) >= _MOST_PROGRESS_LINES:
                 del log.progress[::2]
             log.progress.append(number)
@@ -182,7 +202,7 @@ class LogReader:
         process.detail_lines += 1
         if process.detail_lines > _DETAIL_LINES or phrases.starts_anew(body):
             return False
-        if frame := parse_frame(body):
+        if frame := parse_stack_frame(body):
             # The stack that Python prints on a fatal signal, the innermost frame first.
             process.detail_lines -= 1
             if event.frame is None:

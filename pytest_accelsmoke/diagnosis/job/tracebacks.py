@@ -13,12 +13,24 @@ HEADER = "Traceback (most recent call last)"
 _FRAME = re.compile(r'File \\?"(?P<file>[^"]{1,400}?)\\?", line (?P<line>\d{1,9}),?(?: in (?P<function>\S+))?')
 # As the package rich draws them.
 _BOXED_FRAME = re.compile(r"│ (?P<file>\S{1,400}):(?P<line>\d{1,9}) in\b ?(?P<function>\S*)")
+# As IPython prints them.
+_CELL_FRAME = re.compile(
+    r"(?:File (?P<file>\S{1,400}):(?P<line>\d{1,9}), in (?P<function>[\w.<>]+)"
+    r"|(?P<cell>Cell In ?\[\d+\]), line (?P<row>\d{1,9}))"
+)
+_CELL_CODE = re.compile(r"-{0,4}> *\d+ +(.*)")
 _BOXED_CODE = re.compile(r"│ ❱ +\d+ [│ ]*(.*?) *│?$")
 _RAISED = re.compile(
     r"(?:[A-Za-z_][\w<>]*\.)*_?[A-Z]\w*(?:\(\w+\))?(?:: |:?\s*$)|[a-z_][\w.]*\.[a-z]*(?:error|timeout): "
 )
 _LINKS = ("During handling of the above exception", "The above exception was the direct cause", "Original Traceback")
+# These exceptions go on with the traceback of another process.
+_CARRIER = re.compile(r"\bray::\w|CheckpointException ranks|Caught \w+ in (?:DataLoader|replica|pin)")
 _PROGRAM_STARTS = ("<module>", "_run_module_as_main", "_bootstrap")
+# Clean-up code and the threads of trackers, whose errors end no job.
+_CLEAN_UP = ("_run_finalizers", "_exit_function", "_exitfunc", "__del__")
+_TRACKERS = ("/wandb/", "/swanlab/", "/tqdm/", "/usage/", "/sentry_sdk/", "/resource_tracker.py")
+_TELLING_FRAMES = 6
 _MOST_FRAMES = 200
 _MOST_LINKS = 12
 
@@ -30,6 +42,7 @@ class Raised(NamedTuple):
     text: str
     cause: Cause | None
     frames: list[Frame]
+    message: str
 
 
 @dataclass
@@ -42,6 +55,7 @@ class Traceback:
     is_open: bool = True
     is_linked: bool = False
     from_program_start: bool = False
+    is_quoted: bool = False
 
     def without_margin(self, body: str) -> str:
         if "Exception Group" in self.margin:
@@ -56,6 +70,9 @@ class Traceback:
                 self.from_program_start = True
             self.frames = [*self.frames[-_MOST_FRAMES:], frame]
             return True
+        if marked := _CELL_CODE.match(body):
+            self.frames[-1:] = [frame._replace(code=marked[1]) for frame in self.frames[-1:]]
+            return True
         if boxed := _BOXED_CODE.match(body):
             code = boxed[1]
         elif body.startswith((" ", "\t", "│", "╰")):
@@ -66,10 +83,10 @@ class Traceback:
             self.frames[-1] = self.frames[-1]._replace(code=code)
         return True
 
-    def close(self, line: int, text: str, cause: Cause | None) -> None:
-        raised = Raised(line, text, told_by_frames(text, self.frames) or cause, self.frames)
+    def close(self, line: int, text: str, cause: Cause | None, message: str) -> None:
+        raised = Raised(line, text, told_by_frames(text, self.frames) or cause, self.frames, message)
         self.chain = [*self.chain[:_MOST_LINKS], raised]
-        self.frames, self.is_open, self.is_linked = [], False, False
+        self.frames, self.is_open, self.is_linked = [], False, _CARRIER.search(message) is not None
 
     @property
     def telling(self) -> Raised:
@@ -83,8 +100,35 @@ class Traceback:
 
 
 def parse_frame(body: str) -> Frame | None:
-    match = _FRAME.match(body.lstrip(" \t|")) or _BOXED_FRAME.match(body)
+    match = _FRAME.match(body.lstrip(" \t|")) or _BOXED_FRAME.match(body) or _CELL_FRAME.match(body)
+    if match and match["file"] is None:
+        return Frame(match["cell"], int(match["row"]), "<module>")
     return Frame(match["file"], int(match["line"]), match["function"] or "") if match else None
+
+
+def parse_stack_frame(body: str) -> Frame | None:
+    """A frame of the stack that follows a fatal signal, which has no header to show an unknown launcher's margin."""
+    return parse_frame(body[max(body.find('File "', 0, 200), 0) :])
+
+
+def is_margin(text: str) -> bool:
+    """Whether what stands before a traceback's header may stand before each of its lines."""
+    return text.endswith((" ", ":", "]")) and "──" not in text and not re.fullmatch(r"\w+ {2,}", text)
+
+
+def is_bystander(frames: list[Frame]) -> bool:
+    """Whether an exception arose in clean-up code, or in a thread or process that only watches the job."""
+    if frames and frames[0].function in _CLEAN_UP:
+        return True
+    inner = [frame for frame in frames if not frame.file.endswith(("/threading.py", "multiprocessing/process.py"))]
+    if not inner or not all(frame.in_library for frame in inner):
+        return False
+    is_own_thread = len(inner) < len(frames) or inner[0].file.endswith("resource_tracker.py")
+    return inner[0].function in _CLEAN_UP or (is_own_thread and any(name in inner[0].file for name in _TRACKERS))
+
+
+def places_of(frames: list[Frame]) -> str:
+    return "\n".join(f"{frame.file[-60:]} {frame.function}" for frame in frames[-_TELLING_FRAMES:])
 
 
 def is_traceback_frame(body: str) -> bool:
