@@ -48,7 +48,7 @@ class MemoryTest:
 
     def invert(self) -> None:
         # Not `bitwise_not`, which an Ascend runs on a slow control processor.
-        all_ones = self._device.put(self._columns | -1)
+        all_ones = self._device.put(self._columns.new_full(self._columns.shape, -1))
         for number, block in enumerate(self.blocks):
             block.bitwise_xor_(all_ones)
             self._device.synchronize()

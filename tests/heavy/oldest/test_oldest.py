@@ -38,7 +38,7 @@ def test_healthy_node_is_ready(tmp_path, command):
 
 
 def test_drills_are_found(tmp_path):
-    run = run_check(tmp_path, "--accel=cpu", "--accel-inject=crash@cpu:0,wrong-value@cpu:1")
+    run = run_check(tmp_path, "--accel=cpu", "--accel-devices=0-2", "--accel-inject=crash@cpu:0,wrong-value@cpu:1")
     assert run.blamed() == {("crash", "cpu:0", "system"), ("wrong-result", "cpu:1", "hardware")}
 
 
