@@ -8,6 +8,7 @@ _EXCEPTION = re.compile(r"\s*(?:what\(\): +\S|(?:[\w.]*[A-Za-z]Error\w*|[\w.]*Ex
 _COMPLAINT = re.compile(
     r"\b(?:ERROR|FATAL|CRITICAL|FAILED|Error|Fatal|fatal|panic:|error:|command not found|Check failed)(?!\w)"
     r"|[A-Za-z](?:Error|Exception):|Assertion .{0,200} failed|: can't open file |^Could not override "
+    r"|exec format error|bad interpreter|failed, exiting|aborting with error"
 )
 _NO_FAILURE = re.compile(
     r"Warning|WARN|[Nn]on-fatal"  # a warning
@@ -36,7 +37,7 @@ _ECHO = re.compile(r"(?i)\b(?:done|completed?|finished)(?: (?:at|on)\b|:)\W*(?:[
 _DONE = re.compile(
     r"(?i)\W*(?:all )?(?:done|finished|completed?|success)\W*$"
     r"|.{0,200}?(?:generated text\W|\b(?:model|weights|results?|outputs?|adapter)s? (?:\w+ )?(?:saved|written)\b"
-    r"|\b(?:saved|wrote) (?:\w+ ){0,2}(?:model|weights|results?|outputs?)\b|prompt executed in|\d passed\b)"
+    r"|\b(?:saved|wrote) (?:\w+ ){0,2}(?:model|weights|results?|outputs?)\b|\d passed\b)"
 )
 _STAGE_DONE = re.compile(
     r"(?i)(?!\W*(?:job|script|slurm)\b).{0,120}?\b(?:done|finished|completed?|succeeded|ready|passed)"
@@ -48,7 +49,8 @@ _STOPPING = re.compile(
     r"(?i)wait|shut|stop|kill|exit|terminat|clean|clos|destroy|finished server|retry|\" [45]\d\d |\"GET "
 )
 _GOING_ON = re.compile(
-    r"(?i)\bignoring\b|falling back|fall(?:s|ing)? back to|\bretrying\b|will retry|\bskipping\b(?! transport)"
+    r"(?i)\bignoring\b|falling back|(?<!this exception and )fall(?:s|ing)? back to"
+    r"|\bretrying\b|will retry|\bskipping\b(?! transport)"
     r"|continuing with|(?:halving|reducing|trying) (?:the |a smaller )?batch"
     r"|(?:safe to|can be (?:safely )?|safely )ignore"
     r"|\bignored?\b(?! in)(?:\.?$| \w+ error)|to (?:silence|suppress) this|\b(?:using|trying) another"

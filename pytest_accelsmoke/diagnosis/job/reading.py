@@ -77,6 +77,9 @@ class LogReader:
         process = self._process(line.origin, picked.number)
         if process.traceback and process.traceback.margin:
             line.body = process.traceback.without_margin(line.body)
+        if process.traceback and process.traceback.is_linked and line.body == process.previous:
+            # Ranks with no prefix print the same traceback in step.
+            return
         failed = self._launchers.read(picked.number, line, text)
         if not self._read_traceback(process, picked, line) and line.body.strip():
             self._read_message(process, picked, line, failed)

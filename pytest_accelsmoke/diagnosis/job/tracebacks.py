@@ -128,7 +128,7 @@ def is_bystander(frames: list[Frame]) -> bool:
 
 
 def places_of(frames: list[Frame]) -> str:
-    return "\n".join(f"{frame.file[-60:]} {frame.function}" for frame in frames[-_TELLING_FRAMES:])
+    return "\n".join(f"{frame.file[-100:]} {frame.function}" for frame in frames[-_TELLING_FRAMES:])
 
 
 def is_traceback_frame(body: str) -> bool:
