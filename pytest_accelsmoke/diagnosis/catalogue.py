@@ -38,7 +38,7 @@ AREAS = {
     "host": "Host memory, disks and limits",
 }
 
-# These only describe an error that leads for other reasons, so they are loaded late and the readiness run has no use
+# These only describe an error that was found without them, so they are loaded late and the readiness run has no use
 # for them. Here too the earlier entry wins.
 EXCEPTION_AREAS = {
     "vendors": "Errors of vendors' libraries",

@@ -125,7 +125,7 @@ def _unknown(event: Event) -> Finding:
 
 
 def _described(entry: Entry, event: Event | None) -> Entry:
-    """Give an entry the closer cause and the cure that its kind of exception has. Its place in the order stays."""
+    """Give an entry the closer cause and the cure that its kind of exception has."""
     is_own = event is not None and entry.finding.code == _kind(event)[0] and entry.role != "symptom"
     cause = describe(event) if event and is_own else None
     if event is None or cause is None:

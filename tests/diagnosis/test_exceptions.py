@@ -1,7 +1,8 @@
-"""The entries in `exceptions/` give a leading error its cause and cure, and change nothing else."""
+"""The entries in `exceptions/` give a leading error its cause and cure, and leave the order of exceptions alone."""
 
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,6 +10,7 @@ from pytest_accelsmoke.diagnosis import catalogue
 from pytest_accelsmoke.diagnosis.catalogue import EXCEPTION_AREAS, causes, exception_causes
 from pytest_accelsmoke.diagnosis.matcher import diagnose
 from pytest_accelsmoke.diagnosis.signatures import expand_choices
+from pytest_accelsmoke.wrapper.verdict import judged
 from tests.diagnosis.logs import STEPS, explained, lead, timeout, torchrun, traceback
 from tests.diagnosis.samples import EXCEPTION_SAMPLES
 
@@ -18,7 +20,9 @@ SHAPES = "RuntimeError: mat1 and mat2 shapes cannot be multiplied (8x4 and 5x2)"
 @pytest.mark.parametrize(("code", "line"), EXCEPTION_SAMPLES, ids=[code for code, _ in EXCEPTION_SAMPLES])
 def test_sample_is_described(code, line):
     frames = exception_causes()[code].frames
-    library = f"{expand_choices(frames[0])[0]}/core.py" if frames else "torch/nn/modules/module.py"
+    library = (
+        f"{expand_choices(frames[0])[0]}/core.py".replace(" ... ", "/") if frames else "torch/nn/modules/module.py"
+    )
     is_exception = re.match(r"[\w.]+: ", line) and not line.startswith(("error", "train.py"))
     assert lead(traceback(line, library=library) if is_exception else line).finding.code == code
 
@@ -42,9 +46,20 @@ def test_described_error_keeps_its_rank_and_its_source_line():
     assert second.finding.code == "collective-timeout"
 
 
+def test_last_line_of_a_run_quotes_the_described_error():
+    verdict = judged(SimpleNamespace(status=1, stalled_for=None), [lead(traceback(SHAPES))], {}, None)
+    assert verdict.line.startswith(f"the job's fault: the shapes of two tensors do not fit: {SHAPES}, at /job/data.py")
+
+
 def test_described_error_does_not_pass_an_earlier_unknown_one():
     log = traceback("KeyError: 'labels'", "[rank1]: ") + traceback(SHAPES, "[rank0]: ")
     assert [entry.finding.code for entry in explained(log).entries] == ["unknown-error", "tensor-shapes-differ"]
+
+
+def test_described_error_line_leads_over_the_symptoms_and_not_over_an_exception():
+    line = "LLVM ERROR: Cannot select: intrinsic %llvm.nvvm.shfl.sync.bfly.i32\n"
+    assert lead(line + timeout(0)).finding.code == "triton-gpu-unsupported"
+    assert lead(line + traceback(SHAPES)).finding.code == "tensor-shapes-differ"
 
 
 def test_survived_error_stays_survived_and_the_readiness_run_does_not_see_these():

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from enum import IntEnum
 
+from pytest_accelsmoke.diagnosis.exception_matcher import describe
 from pytest_accelsmoke.diagnosis.job.model import Event, Job
 from pytest_accelsmoke.diagnosis.job.prefixes import Origin
 
@@ -18,7 +19,7 @@ _ABOUT_A_DEVICE = re.compile(r"(?i)cuda|gpu|nvidia|nvml|nccl|device|driver|cpu|t
 class Tier(IntEnum):
     NODE = 0
     FAILURE = 1
-    # A known cause that was printed as a warning.
+    # A known cause that was printed as a warning, or as a line that is no exception.
     WARNING = 2
     # What the order of the ranks' timeouts shows.
     INFERRED = 3
@@ -68,7 +69,7 @@ class _History:
         after_timeout = event.log.index in self._logs_with_timeouts
         if cause is None:
             if event.form == "message":
-                return Tier.COMPLAINT
+                return Tier.WARNING if _names_its_cause(event) else Tier.COMPLAINT
             rank = self._job.rank_of(event.origin)
             # An uncaught exception of a rank that waited for nobody is a cause, wherever its lines ended up.
             stands_alone = event.form == "uncaught" and rank is not None
@@ -84,6 +85,13 @@ class _History:
             return Tier.AFTERMATH
         # A driver's warning at start-up is why no device is found later.
         return Tier.WARNING if event.level in ("info", "warning") and cause.area != "drivers" else Tier.FAILURE
+
+
+def _names_its_cause(event: Event) -> bool:
+    """Whether an error line has a definite cause, and no work followed it, as when native code aborts."""
+    if event.level == "info" or any(line > event.line for line in event.log.notices):
+        return False
+    return (cause := describe(event)) is not None and cause.role == "root"
 
 
 def _with_idle_warnings_last(ranked: list[tuple[Tier, Event]]) -> list[tuple[Tier, Event]]:
