@@ -1,5 +1,6 @@
 """Runs and times the commands that the readiness benchmarks compare."""
 
+import compileall
 import json
 import os
 import statistics
@@ -10,6 +11,9 @@ import time
 from pathlib import Path
 
 CHECK = [sys.executable, "-m", "pytest_accelsmoke", "check"]
+
+# As pip does when it installs the package. A checkout has no bytecode if PYTHONDONTWRITEBYTECODE is set.
+compileall.compile_dir(Path(__file__).parents[1] / "pytest_accelsmoke", quiet=2)
 
 
 def wall_time(command, variables=None):

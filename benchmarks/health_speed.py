@@ -13,6 +13,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import commands  # noqa: F401  (It compiles the package.)
+
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from tests.simulators.machine import Machine
 

@@ -1,6 +1,15 @@
+import compileall
+
 import pytest
 
-from tests.running import environment
+from tests.running import PROJECT, environment
+
+
+def pytest_sessionstart(session):
+    """Compile as pip would. Under PYTHONDONTWRITEBYTECODE, each of the many runs would compile everything again."""
+    if not hasattr(session.config, "workerinput"):
+        for folder in ("pytest_accelsmoke", "tests/simulators"):
+            compileall.compile_dir(PROJECT / folder, quiet=2)
 
 
 @pytest.fixture
