@@ -11,13 +11,22 @@ from pytest_accelsmoke.diagnosis.job.model import Event, Frame, Job
 from pytest_accelsmoke.diagnosis.job.ordering import Tier, in_order
 from pytest_accelsmoke.diagnosis.job.prefixes import Origin, parse_line
 from pytest_accelsmoke.diagnosis.job.survival import split_survived
-from pytest_accelsmoke.diagnosis.job.timeouts import compare_timeouts
+from pytest_accelsmoke.diagnosis.job.timeouts import compare_timeouts, hung_at_start
 from pytest_accelsmoke.results import Finding
 from pytest_accelsmoke.text import one_line
 
 UNKNOWN_CODE = "unknown-error"
 _UNKNOWN_FIX = "Read the log just above that line. `accelsmoke check` tells whether the node is at fault."
 _RAISED_FIX = "Start at that line of the job: nothing in this error points to the node."
+_FIRST_COLLECTIVE_WHY = (
+    "No collective had finished yet, which points at the links or the set-up more than at a slow rank."
+)
+_FIRST_COLLECTIVE_FIX = (
+    "It was the first collective. On one node, try `NCCL_P2P_DISABLE=1`: if that cures it, turn off PCIe ACS or the"
+    " IOMMU. Across nodes, set `NCCL_SOCKET_IFNAME` and try `NCCL_IB_DISABLE=1`. Call `torch.cuda.set_device` first;"
+    " `accelsmoke check` tests the links. If one rank was still loading or preparing data, raise `timeout` in"
+    " `init_process_group`."
+)
 _MOST_UNKNOWN = 3
 _MOST_SURVIVED = 20
 _SIGTERM = -15
@@ -103,6 +112,8 @@ def _entry(job: Job, events: list[Event], counts: Mapping[tuple[str, Role], int]
     if cause:
         count = max(count, counts.get((cause.code, cause.role), 0))
         entry = Entry(cause.finding(first.text), cause.role, first.log.name, first.line, count, cause.why, cause.source)
+        if cause.code == "collective-timeout" and hung_at_start(job):
+            entry = replace(entry, finding=replace(entry.finding, fix=_FIRST_COLLECTIVE_FIX), why=_FIRST_COLLECTIVE_WHY)
     else:
         role: Role = "symptom" if tier == Tier.AFTERMATH else "broad"
         why = "The catalogue has no entry for this error."

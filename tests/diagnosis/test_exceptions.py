@@ -85,3 +85,45 @@ def test_survived_error_stays_survived_and_the_readiness_run_does_not_see_these(
 )
 def test_only_a_closer_entry_is_taken(error, code):
     assert lead(traceback(error)).finding.code == code
+
+
+BUILD = "subprocess.CalledProcessError: Command '['/usr/bin/gcc', '/tmp/t/main.c']' returned non-zero exit status 1."
+NO_HEADER = "/tmp/t/main.c:2:10: fatal error: numa.h: No such file or directory\n"
+BAD_CODE = '/tmp/t/ops.cu(31): error: identifier "half4" is undefined\n'
+
+
+@pytest.mark.parametrize(
+    ("log", "code", "shown"),
+    [
+        (NO_HEADER + traceback(BUILD), "header-missing", NO_HEADER),
+        (BAD_CODE + NO_HEADER + traceback(BUILD), "compile-cpp-failed", BAD_CODE),
+        (
+            traceback("RuntimeError: Error building extension 'ops':\n" + "[1/2] nvcc -c ops.cu\n" * 4 + BAD_CODE),
+            "extension-build-failed",
+            BAD_CODE,
+        ),
+        (NO_HEADER + STEPS + traceback(BUILD), "compile-cpp-failed", BUILD),
+        (NO_HEADER + traceback(SHAPES), "tensor-shapes-differ", SHAPES),
+    ],
+    ids=["before", "first-of-two", "among-details", "survived", "no-build"],
+)
+def test_failed_build_shows_the_compilers_first_error(log, code, shown):
+    first = lead(log)
+    assert (first.finding.code, first.count) == (code, 1)
+    assert shown.strip() in first.finding.message
+
+
+def test_librarys_exception_leads_over_the_servers_report():
+    error = traceback("RuntimeError: NPU function error: aclrtOpen(), error code is 507022")
+    assert lead("EngineCore failed to start.\n" + error).finding.code == "ascend-error"
+
+
+@pytest.mark.parametrize(
+    ("before", "number", "is_first"),
+    [("", 1, True), ("", 9, False), (STEPS, 1, False)],
+    ids=["first", "later", "group"],
+)
+def test_timeout_in_the_first_collective_points_at_the_links(before, number, is_first):
+    finding = lead(before + timeout(0, number) + timeout(1, number)).finding
+    assert (finding.code, finding.blame) == ("collective-timeout", "unknown")
+    assert finding.fix.startswith("It was the first collective") == is_first

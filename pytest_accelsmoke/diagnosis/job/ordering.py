@@ -6,6 +6,7 @@ from enum import IntEnum
 
 from pytest_accelsmoke.diagnosis.exception_matcher import describe
 from pytest_accelsmoke.diagnosis.job.model import Event, Job
+from pytest_accelsmoke.diagnosis.job.phrases import is_compiler_error, says_build_failed
 from pytest_accelsmoke.diagnosis.job.prefixes import Origin
 
 TIMEOUTS = ("collective-timeout", "nccl-watchdog-stuck", "hccl-wait-timeout")
@@ -13,6 +14,8 @@ TIMEOUTS = ("collective-timeout", "nccl-watchdog-stuck", "hccl-wait-timeout")
 _ENDINGS = ("process-killed", "job-time-limit", "job-unkillable")
 # Error lines this close together are one message.
 _MESSAGE_LINES = 3
+# A traceback and the rest of a compiler's output stand between its error and the exception.
+_BUILD_LINES = 200
 _ABOUT_A_DEVICE = re.compile(r"(?i)cuda|gpu|nvidia|nvml|nccl|device|driver|cpu|triton|half|bf16|platform|accelerator")
 
 
@@ -32,7 +35,7 @@ class Tier(IntEnum):
 
 
 def in_order(job: Job, failures: list[Event]) -> list[tuple[Tier, Event]]:
-    events = _by_time(job, failures)
+    events = _by_time(job, _with_compiler_errors(failures))
     ranked: list[tuple[Tier, Event]] = []
     history = _History(job)
     for event in events:
@@ -42,9 +45,36 @@ def in_order(job: Job, failures: list[Event]) -> list[tuple[Tier, Event]]:
         history.add(tier, event)
         ranked.append((tier, event))
     ranked = _with_idle_warnings_last(ranked)
-    # A kernel's report with several causes has no place in the job's order, and must not hide the job's own error.
-    ranked.sort(key=lambda pair: (pair[0], pair[0] == Tier.FAILURE and pair[1].from_kernel and pair[1].role == "broad"))
+    ranked.sort(key=lambda pair: (pair[0], _says_less(*pair)))
     return _without_idle_complaints(_with_deciding_cause_first(job, ranked))
+
+
+def _says_less(tier: Tier, event: Event) -> bool:
+    """Whether an event goes after the others of its tier."""
+    if tier == Tier.WRAPPER:
+        # A library's exception at least names the call that failed, which a launcher's report does not.
+        return event.cause is not None and event.cause.code == "rank-failed"
+    # A kernel's report with several causes has no place in the job's order, and must not hide the job's own error.
+    return tier == Tier.FAILURE and event.from_kernel and event.role == "broad"
+
+
+def _with_compiler_errors(events: list[Event]) -> list[Event]:
+    """Let a failed build show the compiler's first error, which stands before the exception or among its details."""
+    errors = [event for event in events if event.cause is None and is_compiler_error(event.text)]
+
+    def told(event: Event) -> Event:
+        if event.role not in (None, "broad") or not says_build_failed(event.message or event.text):
+            return event
+        before = (e.text for e in errors if e.log is event.log and 0 < event.line - e.line <= _BUILD_LINES)
+        reason = next(filter(is_compiler_error, event.details), None) or next(before, None)
+        if reason is None:
+            return event
+        details = (event.text, *(detail for detail in event.details if detail != reason))
+        return replace(event, text=reason, message=reason, details=details[:3])
+
+    shown = {event: told(event) for event in events}
+    taken = {new.text for event, new in shown.items() if new is not event}
+    return [new for event, new in shown.items() if event.text not in taken]
 
 
 class _History:

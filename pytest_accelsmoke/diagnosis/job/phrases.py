@@ -10,6 +10,14 @@ _COMPLAINT = re.compile(
     r"|[A-Za-z](?:Error|Exception):|Assertion .{0,200} failed|: can't open file |^Could not override "
     r"|exec format error|bad interpreter|failed, exiting|aborting with error"
 )
+_COMPILER_ERROR = re.compile(
+    r"\.(?:cu?h?|cc|cpp|h|hpp|hip)(?::\d+){1,2}: (?:fatal )?error: |\.(?:cu|cuh|h|hpp)\(\d+\): (?:catastrophic )?error"
+    r"|\bld: cannot find |^(?:nvcc|ptxas) fatal|^(?:gcc|g\+\+|c\+\+|cc1\w*|clang\S*|icpx): (?:fatal )?error: "
+)
+_BUILD_FAILED = re.compile(
+    r"returned non-zero exit status|CalledProcessError|Error (?:building|compiling objects for) extension"
+    r"|(?i:ninja\W+build (?:stopped|failed))|CppCompileError"
+)
 _NO_FAILURE = re.compile(
     r"Warning|WARN|[Nn]on-fatal"  # a warning
     r"|\bexcept |\braise |File \""  # quoted code
@@ -77,6 +85,15 @@ def is_complaint(body: str, level: Level | None) -> bool:
     if level in ("info", "warning") or not is_plain(body):
         return False
     return (level == "error" or _COMPLAINT.search(body) is not None) and not _NO_FAILURE.search(body)
+
+
+def is_compiler_error(text: str) -> bool:
+    return _COMPILER_ERROR.search(text, 0, 600) is not None
+
+
+def says_build_failed(text: str) -> bool:
+    """Whether an error only says that a command or a build failed, and leaves the reason to the compiler."""
+    return _BUILD_FAILED.search(text) is not None
 
 
 def shows_progress(body: str) -> bool:

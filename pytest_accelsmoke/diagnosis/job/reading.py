@@ -236,8 +236,10 @@ class LogReader:
             return False
         if not (cause and cause.role == "wrapper") and phrases.is_plain(body) and event.role != "wrapper":
             shown = one_line(body, 300)
-            # NCCL's own reason stands after this label.
-            is_reason = process.previous.startswith("Last error")
+            # NCCL's own reason stands after this label, and a compiler's is its first error.
+            is_reason = process.previous.startswith("Last error") or (
+                phrases.is_compiler_error(shown) and not any(map(phrases.is_compiler_error, event.details))
+            )
             event.details = ((shown, *event.details) if is_reason else (*event.details, shown))[:_SHOWN_DETAILS]
         return True
 

@@ -23,6 +23,12 @@ def compare_timeouts(job: Job, symptoms: list[Event]) -> Hang | None:
     return _mismatch(job) or _silent(job, symptoms) or _out_of_step(job)
 
 
+def hung_at_start(job: Job) -> bool:
+    """Whether every rank that timed out did so in its first collective, before the job had made a step."""
+    numbers = {timeout.number for timeout in job.timeouts.values()}
+    return bool(numbers) and max(numbers) <= 1 and not any(log.progress for log in job.logs)
+
+
 def _mismatch(job: Job) -> Hang | None:
     calls: dict[int, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for rank, timeout in job.timeouts.items():
