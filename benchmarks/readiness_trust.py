@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from commands import record_of, row
@@ -56,16 +57,19 @@ def healthy_record(kind, number):
 
 
 def false_alarms(kind, runs):
-    alarms, spinners = 0, []
+    """On `cpu`, the second half keeps every core busy by running two at once for each. A GPU's runs take turns."""
+    cores = len(os.sched_getaffinity(0))
+
+    def is_alarm(number):
+        record = healthy_record(kind, number)
+        print(f"{number + 1:>4} {record['summary']}", flush=True)
+        return record["verdict"] != "ready"
+
+    alarms = sum(map(is_alarm, range(runs // 2)))
+    spinners = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(cores * (kind != "cpu"))]
     try:
-        for number in range(runs):
-            if number == runs // 2:
-                spinners += [
-                    subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in os.sched_getaffinity(0)
-                ]
-            record = healthy_record(kind, number)
-            alarms += record["verdict"] != "ready"
-            print(f"{number + 1:>4} {record['summary']}", flush=True)
+        with ThreadPoolExecutor(1 if spinners else 2 * cores) as pool:
+            alarms += sum(pool.map(is_alarm, range(runs // 2, runs)))
     finally:
         for spinner in spinners:
             spinner.kill()
