@@ -1,6 +1,8 @@
 import os
+import threading
 
 import pytest
+from tqdm import tqdm
 
 from tests.checkpoints.conftest import run
 
@@ -8,6 +10,10 @@ __all__ = ["run"]
 
 # The libraries read these when they are imported.
 os.environ.update(HF_HUB_OFFLINE="1", USE_HUB_KERNELS="0", DS_ACCELERATOR="cpu", GLOO_SOCKET_IFNAME="lo")
+# tqdm's own lock is shared with forked jobs, and one that is killed while it holds the lock would hang all the others.
+tqdm.set_lock(threading.RLock())
+# Its monitor thread could hold this lock at the moment of a fork.
+tqdm.monitor_interval = 0
 
 
 @pytest.fixture(autouse=True)
