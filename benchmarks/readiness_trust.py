@@ -36,7 +36,9 @@ def drill_matrix(kind):
 
 
 def outcome(record, device):
-    blamed = {finding["device"] for finding in record["findings"] if finding["severity"] != "note"}
+    # `drill-missed` names the device too, and says the opposite.
+    findings = [finding for finding in record["findings"] if finding["code"] != "drill-missed"]
+    blamed = {finding["device"] for finding in findings if finding["severity"] != "note"}
     return "not caught" if not blamed else "caught, right device" if blamed == {device} else "caught, WRONG device"
 
 
