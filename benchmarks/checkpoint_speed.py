@@ -21,6 +21,7 @@ from checkpoint_conformance import Case, join_group, on_ranks, train_and_save
 from torch import nn
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
+LEAST_SPEEDUP = 2.5
 CRC_PASS = """
 import pathlib, sys, zlib
 for path in pathlib.Path(sys.argv[1]).glob("*/*.pt"):
@@ -28,6 +29,16 @@ for path in pathlib.Path(sys.argv[1]).glob("*/*.pt"):
         crc = 0
         while chunk := file.read(1 << 20):
             crc = zlib.crc32(chunk, crc)
+"""
+# The disk's own time for as many bytes as a merge writes. zero_to_fp32 does not wait for the disk.
+WRITE_AND_FLUSH = """
+import os, pathlib, sys
+out, megabytes, chunk = pathlib.Path(sys.argv[1]), int(sys.argv[2]), os.urandom(1_000_000)
+out.mkdir()
+with (out / "bytes").open("wb", buffering=0) as file:
+    for _ in range(megabytes):
+        file.write(chunk)
+    os.fsync(file.fileno())
 """
 
 
@@ -76,7 +87,7 @@ def measure(arguments):
         return time.perf_counter() - start, int(peak.read()) * 1024 / 1e6
 
 
-def compare(checkpoint, rounds, least_speedup):
+def compare(checkpoint, rounds, megabytes_out):
     out = checkpoint.with_name("out")
     ours = ["-m", "pytest_accelsmoke", "checkpoint"]
     sides = {
@@ -84,6 +95,7 @@ def compare(checkpoint, rounds, least_speedup):
         "verify --quick": [*ours, "verify", checkpoint, "--quick"],
         "verify": [*ours, "verify", checkpoint],
         "merge": [*ours, "merge", checkpoint, out],
+        "write and flush": ["-c", WRITE_AND_FLUSH, out, str(megabytes_out)],
         "zero_to_fp32": ["-m", "deepspeed.utils.zero_to_fp32", checkpoint, out, "--safe_serialization"],
     }
     runs = {name: [] for name in sides}
@@ -101,7 +113,7 @@ def compare(checkpoint, rounds, least_speedup):
         ("verify --quick, seconds", seconds["verify --quick"], 0.5),
         ("verify / CRC pass, time", seconds["verify"] / seconds["plain CRC pass"], 2),
         ("verify, MB", peak["verify"], 200),
-        ("merge / zero_to_fp32, time", seconds["merge"] / seconds["zero_to_fp32"], 1 / least_speedup),
+        ("merge / zero_to_fp32, time", seconds["merge"] / seconds["zero_to_fp32"], 1 / LEAST_SPEEDUP),
         ("merge / zero_to_fp32, memory", peak["merge"] / peak["zero_to_fp32"], 1 / 3),
     ]
     for name, value, limit in targets:
@@ -151,12 +163,13 @@ def main():
     for folder, case in ((stage3, Case(3, steps=1)), (stage2, Case(2, "bf16", steps=1))):
         if not (folder / "latest").exists():
             on_ranks(save_hundred_million, 2, case, folder)
-    met = [compare(folder, options.rounds, least_speedup=2.5) for folder in (stage3, stage2)]
+    megabytes = 4 * sum(parameter.numel() for parameter in HundredMillion().parameters()) // 1_000_000
+    met = [compare(folder, options.rounds, megabytes) for folder in (stage3, stage2)]
     met.append(memory_stays_flat(options.folder))
     if not options.small:
         if not (billion / "latest").exists():
             repeat_stage3(stage3, billion, 10)
-        met.append(compare(billion, options.rounds, least_speedup=2.5))
+        met.append(compare(billion, options.rounds, 10 * megabytes))
     return int(not all(met))
 
 
