@@ -14,7 +14,9 @@ import torch
 from commands import row
 
 from pytest_accelsmoke.backends.registry import backend_for
+from pytest_accelsmoke.checks import products
 from pytest_accelsmoke.checks.suite import Job, check_named
+from pytest_accelsmoke.checks.target import Target, torch_dtype
 from pytest_accelsmoke.worker import execution, loading
 from pytest_accelsmoke.worker.assignment import Assignment
 
@@ -34,9 +36,10 @@ def calls_per_second(operation, kind, seconds):
     return calls / (time.perf_counter() - began)
 
 
-def plain_matmul(kind, dtype, depth=1, seconds=LOOP_SECONDS):
-    side = 4096 if kind == "cuda" else 256
-    left, right = (torch.randn(shape, device=kind).to(dtype) for shape in [(side, depth * side), (depth * side, side)])
+def plain_matmul(device, dtype, depth=1, seconds=LOOP_SECONDS):
+    kind, side = device.torch.type, products.side(device, dtype)
+    shapes = [(side, depth * side), (depth * side, side)]
+    left, right = (torch.randn(shape, device=kind).to(torch_dtype(dtype)) for shape in shapes)
     return calls_per_second(lambda: left @ right, kind, seconds) * 2 * depth * side**3 / 1e12
 
 
@@ -51,12 +54,13 @@ def main(kind, pairs):
     backend = backend_for(kind)
     traits = backend.discover(None).traits[f"{kind}:0"]
     assignment = Assignment(backend, f"{kind}:0", 0, traits, traits.dtypes, burn_seconds=BURN_SECONDS)
-    burn_dtype = torch.bfloat16 if kind == "cuda" else torch.float32
+    device = Target(assignment.device, backend.device(0), backend, traits, traits.dtypes)
+    burn_dtype = "bf16" if kind == "cuda" else "fp32"
     cases = [
-        ("matmul-rate", "fp32", "tflops", lambda: plain_matmul(kind, torch.float32)),
-        ("matmul-rate", "bf16", "tflops", lambda: plain_matmul(kind, torch.bfloat16)),
+        ("matmul-rate", "fp32", "tflops", lambda: plain_matmul(device, "fp32")),
+        ("matmul-rate", "bf16", "tflops", lambda: plain_matmul(device, "bf16")),
         ("memory-rate", None, "memory_gbps", lambda: plain_addition(kind)),
-        ("burn", None, "tflops", lambda: plain_matmul(kind, burn_dtype, depth=4, seconds=BURN_SECONDS)),
+        ("burn", None, "tflops", lambda: plain_matmul(device, burn_dtype, depth=4, seconds=BURN_SECONDS)),
     ]
     for name, dtype, metric, plain in cases:
         job = Job(check_named(name), assignment.device, dtype)

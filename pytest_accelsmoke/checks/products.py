@@ -23,9 +23,18 @@ _SAMPLED_ELEMENTS = 64
 
 def side(device: Target, dtype: str) -> int:
     """Large enough to put work on every unit. Most GPUs do fp64 at 1/64 of their fp32 rate."""
-    if device.traits.is_host and dtype == "fp16":
-        return 128  # Most processors emulate it.
+    if device.traits.is_host and _host_emulates(dtype):
+        return 128
     return device.size(large=2048 if dtype == "fp64" else 4096, small=256)
+
+
+def _host_emulates(dtype: str) -> bool:
+    """Whether products in this dtype are many times slower than in fp32. For fp16, that holds on most processors."""
+    import torch
+
+    if dtype != "bf16":
+        return dtype == "fp16"
+    return not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 class ExactProduct:
