@@ -48,10 +48,7 @@ class Operator:
     allocates: bool
     seeded: bool
     has_work_space: bool
-
-    @property
-    def is_foreach(self) -> bool:
-        return "._foreach_" in self.name
+    is_foreach: bool
 
     @property
     def is_builtin(self) -> bool:
@@ -99,6 +96,7 @@ def describe(function: Any) -> Operator | None:
         allocates=allocates,
         seeded=torch.Tag.nondeterministic_seeded in tags,
         has_work_space=bool(_ONE_REAL_OUTPUT.fullmatch(family)),
+        is_foreach="._foreach_" in name,
     )
 
 

@@ -1,29 +1,39 @@
 """Healthy accelerators round the float32 inputs of a product to fewer bits."""
 
 import sys
+from operator import attrgetter
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from pytest_accelsmoke.operations.calls import Call
+from pytest_accelsmoke.operations.calls import Call, Operator
 from pytest_accelsmoke.operations.names import PRODUCT_KINDS
 
 # TF32 and Ascend's HF32 keep about as many bits as float16.
 _SETTINGS = {"tf32": "float16", "bf16": "bfloat16"}
+# From torch 2.9. It is several times faster than `torch.backends`, and a recording asks at each product.
+_precision_of = getattr(torch._C, "_get_fp32_precision_getter", None)
+_dtype_of = attrgetter("dtype")
 
 
 def rounding_of(call: Call) -> str | None:
     """The dtype whose tolerance this float32 product deserves, if not its own."""
-    kind = call.operator.kind
-    if kind not in PRODUCT_KINDS or not any(tensor.dtype is torch.float32 for tensor in call.inputs):
+    if call.operator.kind not in PRODUCT_KINDS:
         return None
-    is_convolution = kind == "convolution"
-    device_type = call.device.partition(":")[0]
+    return product_rounding(call.operator, call.inputs, call.device.partition(":")[0])
+
+
+def product_rounding(operator: Operator, inputs: list[Tensor], device_type: str) -> str | None:
+    """As `rounding_of`, for an operator that is a product."""
+    if torch.float32 not in map(_dtype_of, inputs):
+        return None
+    is_convolution = operator.kind == "convolution"
     backends: Any = torch.backends
     if device_type == "cpu":
-        return _setting(getattr(backends.mkldnn, "conv" if is_convolution else "matmul", None))
+        return _SETTINGS.get(_precision_of("mkldnn", "conv" if is_convolution else "matmul")) if _precision_of else None
     if device_type == "cuda":
-        uses_cudnn = is_convolution or "cudnn" in call.operator.name
+        uses_cudnn = is_convolution or "cudnn" in operator.name
         return _setting(getattr(backends.cudnn, "conv", backends.cudnn) if uses_cudnn else backends.cuda.matmul)
     if device_type == "npu":
         npu = sys.modules["torch_npu"].npu if "torch_npu" in sys.modules else None
@@ -35,8 +45,8 @@ def rounding_of(call: Call) -> str | None:
 
 def _setting(backend: Any) -> str | None:
     # From torch 2.9, reading the older flag raises if the newer one was set.
-    if hasattr(backend, "fp32_precision"):
-        return _SETTINGS.get(backend.fp32_precision)
+    if (precision := getattr(backend, "fp32_precision", None)) is not None:
+        return _SETTINGS.get(precision)
     return "float16" if getattr(backend, "allow_tf32", False) else None
 
 

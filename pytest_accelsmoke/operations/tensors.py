@@ -28,7 +28,7 @@ def is_plain(tensor: Tensor) -> bool:
     return (
         type(tensor) in _PLAIN_TYPES
         and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_quantized)
+        and not (tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor())
         and (tensor.is_cpu or tensor.device.type not in ("xla", "meta"))
     )
 
@@ -40,7 +40,9 @@ def on_host(tensor: Tensor) -> Tensor | None:
     if tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor):
         return None
     try:
-        if tensor.is_quantized:
+        if tensor._is_zerotensor():  # Autograd's stand-in for a gradient of zeros has no memory.
+            tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
+        elif tensor.is_quantized:
             tensor = tensor.dequantize()
         elif tensor.is_nested:
             tensor = torch.cat([part.reshape(-1) for part in tensor.unbind()])

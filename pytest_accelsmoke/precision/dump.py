@@ -22,7 +22,6 @@ MAX_LINE = 16 << 20
 MAX_DIMENSIONS = 64
 
 _TENSOR_FILE = re.compile(rf"{TENSORS_FOLDER}/[0-9]+\.safetensors")
-_SUMMARY_TEMPLATE = ',"min":%r,"max":%r,"mean":%r,"norm":%r,"nan":%d,"inf":%d'
 _T = TypeVar("_T")
 
 
@@ -75,8 +74,10 @@ class Operation:
 
 def encode_line(index: int, step: int, names: str, inputs: list[str], outputs: list[str], extras: str) -> str:
     """Return an operation's line. The other `encode_` functions give its pieces."""
-    operands = f'"inputs":[{",".join(inputs)}],"outputs":[{",".join(outputs)}]'
-    return f'{{"index":{index},"step":{step},{names},{operands}{extras}}}'
+    return (
+        f'{{"index":{index},"step":{step},{names},'
+        f'"inputs":[{",".join(inputs)}],"outputs":[{",".join(outputs)}]{extras}}}'
+    )
 
 
 @lru_cache(maxsize=1 << 14)
@@ -97,7 +98,11 @@ def encode_type(shape: tuple[int, ...], dtype: str) -> str:
 
 
 def encode_summary(summary: tuple[float, float, float, float, int, int] | None) -> str:
-    return "" if summary is None else _SUMMARY_TEMPLATE % summary
+    if summary is None:
+        return ""
+    low, high, mean, norm, nan, inf = summary
+    counts = f'"nan":{nan},"inf":{inf}' if nan or inf else '"nan":0,"inf":0'
+    return f',"min":{low!r},"max":{high!r},"mean":{mean!r},"norm":{norm!r},{counts}'
 
 
 def encode_end(producer: int | None, file: str | None) -> str:

@@ -126,15 +126,6 @@ def test_a_write_in_place_is_blamed_only_if_its_target_was_finite(work, code, op
     assert (finding.code, finding.op.split(".")[1]) == (code, op)
 
 
-def test_the_fast_path_counts_the_same_operations(tmp_path):
-    counts = []
-    for out in (None, tmp_path):
-        with Recorder(out, overflow=True) as recorder:
-            train(small_resnet(), 2)
-        counts.append(recorder.operations)
-    assert counts[0] == counts[1]
-
-
 def garbage():
     buffer = torch.empty(4, 4)
     buffer.numpy()[:] = float("nan")

@@ -134,6 +134,16 @@ def test_unusual_tensors_pass_through(tmp_path):
     assert {"aten._fft_r2c.default", "aten.linear.default"} <= {op.place.op for op in operations(tmp_path)}
 
 
+@pytest.mark.parametrize("options", [{}, {"tensors": True}, {"overflow": True}, {"reference": "cpu"}])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_gradient_of_zeros_that_has_no_memory_is_recorded(tmp_path, options, dtype):
+    x = torch.ones(2, 2, dtype=dtype, requires_grad=True)
+    with Recorder(tmp_path, **options) as recorder:
+        (x @ x).sgn().sum().backward()
+    zeros = next(op for op in operations(tmp_path) if "zerotensor" in op.place.op)
+    assert (zeros.outputs[0].summary.peak, x.grad.any(), recorder.failures) == (0, False, [])
+
+
 def test_no_tensor_is_kept_alive(tmp_path):
     with Recorder(tmp_path, overflow=True, reference="cpu"):
         x = torch.ones(3) * 2

@@ -42,12 +42,16 @@ def deterministic_kernels() -> Iterator[None]:
         yield
 
 
+def is_refusal(error: RuntimeError) -> bool:
+    return any(words in str(error) for words in _REFUSALS)
+
+
 def run_despite_refusal(execute: Callable[[], Any], on_refusal: Callable[[], None]) -> Any:
     """Run an operation, even one with no deterministic kernel. torch refuses before it writes anything."""
     try:
         return execute()
     except RuntimeError as error:
-        if not any(words in str(error) for words in _REFUSALS):
+        if not is_refusal(error):
             raise
     on_refusal()
     with _RELAXING:

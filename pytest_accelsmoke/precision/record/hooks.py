@@ -82,7 +82,7 @@ def _optimizer_started(optimizer: Any, _args: Any, _kwargs: Any) -> None:
 
 def _optimizer_finished(optimizer: Any, _args: Any, _kwargs: Any) -> None:
     for session in current_sessions():
-        session.steps.optimizer_finished(optimizer)
+        session.after_update(optimizer)
 
 
 def note_compiled_call() -> None:

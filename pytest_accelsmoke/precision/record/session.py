@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from types import FrameType
 from typing import Any, NoReturn
 
 import torch
@@ -53,16 +54,21 @@ class Session:
         self.coverage = Coverage(rank or 0)
         # Why the dump could not be written.
         self.error: str | None = None
+        # The step of the latest operation.
+        self.step = 0
         # The step in which operations may take the fast path, if any.
         self.fast_step: int | None = None
-        self._may_go_fast = _only_scans(options)
+        # The call in which torch loops over the parameters to update them, and the site of all its operations.
+        self.updater: tuple[FrameType, Site] | None = None
+        self._may_go_fast = _has_fast_path(options)
         self._rank_is_final = rank_is_final
         self._on_news = on_news
         self._scope = Scope(options, self.coverage.matched) if options.narrowed else None
         self._scaling = scaling.LossScaling()
         # What the run could not do as asked, by a key that keeps each from being said twice.
         self._warnings: dict[object, OperationFinding] = {}
-        self._step = 0
+        # The operations of this step's update, if it is certain that they made all its writes.
+        self._update = range(0)
         self._last_news: object = None
         self._group: object = None
         self._writer: DumpWriter | None = None
@@ -84,7 +90,7 @@ class Session:
     def run(self, call: RecordedCall, phase: str, site: Site, execute: Callable[[], Any]) -> Any:
         if not self._rank_is_final:
             self._follow_rank()
-        if self._step != self.steps.number:
+        if self.step != self.steps.number:
             self._begin_step()
         if call.operator.family in scaling.WATCHED:
             self._scaling.notice(call)
@@ -104,23 +110,53 @@ class Session:
         if call.operator.family == scaling.UPDATE:
             self.steps.scaler_updated()
         if self._may_go_fast:
-            self.fast_step = self._step if self._is_routine() else None
+            self.fast_step = self.step if self._is_routine() else None
         self._tell_news()
         return call.result
 
+    def record(self, call: RecordedCall, number: int, phase: str, site: Site, inputs: list[str]) -> None:
+        """Give a finished call its place and write its line. `inputs` are as they were described before it ran."""
+        call.place = Place(call.operator.name, phase, site, self.step, self.rank or 0, number, call.device)
+        if not self.coverage.computed:
+            self._note_values(call)
+        blocks = self.storages.note_writes(call, number)
+        if self._writer:
+            try:
+                self._writer.record(call, inputs, blocks)
+            except OSError as error:
+                self._give_up(error)
+
+    def write(self, line: str) -> None:
+        assert self._writer is not None
+        try:
+            self._writer.write(line)
+        except OSError as error:
+            self._give_up(error)
+
     def pause(self, *, failed: bool = False) -> None:
         """End the dump, saying whether an exception ended the script. A further operation continues it."""
+        if self.fast_step is not None and not self._rank_is_final:
+            self._follow_rank()  # The fast paths do not.
         self.storages.forget_all()
-        self.fast_step = None
+        self.fast_step = self.updater = None
         self._group = None
         self._check_determinism()
         if self._writer and not self.error:
             self._writer.pause(failed=failed)
 
     def before_update(self, optimizer: Any) -> None:
-        if self.overflow and self.steps.optimizer is None:
-            self.overflow.underflow.before_update(optimizer)
+        if self.steps.optimizer is None:
+            self._update = range(self.coverage.recorded, self.coverage.recorded)
+            if self.overflow:
+                self.overflow.underflow.before_update(optimizer)
         self.steps.optimizer_started(optimizer)
+
+    def after_update(self, optimizer: Any) -> None:
+        # Other optimizers may go on with kernels of their own, which are not seen.
+        if optimizer is self.steps.optimizer and type(optimizer).__module__.startswith("torch.optim."):
+            self._update = range(self._update.start, self.coverage.recorded)
+        self.updater = None
+        self.steps.optimizer_finished(optimizer)
 
     def note_compile_off(self) -> None:
         if "compile" not in self._warnings and chosen(self.rank or 0, self.options.ranks):
@@ -144,7 +180,7 @@ class Session:
             and self.coverage.model_ran_in_chosen_steps
             and not self.steps.awaits_work
             and not (self.overflow and self.overflow.is_undecided)
-            and chosen(self._step, self.options.steps)
+            and chosen(self.step, self.options.steps)
             and "torch_xla" not in sys.modules
         )
 
@@ -155,7 +191,7 @@ class Session:
             self.steps.note_work(in_model=bool(site.module) or phase != "forward")
         if in_model:
             self.coverage.model_ran = True
-            self.coverage.model_ran_in_chosen_steps |= chosen(self._step, self.options.steps)
+            self.coverage.model_ran_in_chosen_steps |= chosen(self.step, self.options.steps)
 
     def _note_values(self, call: RecordedCall) -> None:
         if any(is_inexact(tensor) and tensor.numel() and not tensor.is_meta for tensor in call.outputs):
@@ -165,7 +201,7 @@ class Session:
             self.coverage.computed = not initialises and (operator.kind not in _SET_UP_KINDS or operator.family == "to")
 
     def _note_refusal(self, call: RecordedCall, phase: str, site: Site) -> None:
-        place = Place(call.operator.name, phase, site, self._step, self.rank or 0, self.coverage.recorded, call.device)
+        place = Place(call.operator.name, phase, site, self.step, self.rank or 0, self.coverage.recorded, call.device)
         seen = "torch has no deterministic kernel for it on this device, so two runs may differ from here on"
         fix = "Run this operation on the host or replace it, if the runs must agree bit for bit."
         finding = finding_at(place, "not-deterministic", "not deterministic", seen, fix, severity="warn")
@@ -180,7 +216,7 @@ class Session:
     def _selects(self, call: RecordedCall, phase: str, site: Site) -> bool:
         if call.operator.allocates or (self.options.ranks and not chosen(self.rank or 0, self.options.ranks)):
             return False
-        return self._scope is None or self._scope.selects(call.operator, phase, site, self._step)
+        return self._scope is None or self._scope.selects(call.operator, phase, site, self.step)
 
     def _observe(self, call: RecordedCall, phase: str, site: Site, execute: Callable[[], Any]) -> None:
         inputs = []
@@ -194,17 +230,8 @@ class Session:
 
         call.finish(execute())
 
-        number = self.coverage.recorded
-        call.place = Place(call.operator.name, phase, site, self._step, self.rank or 0, number, call.device)
         self.coverage.recorded += 1
-        if not self.coverage.computed:
-            self._note_values(call)
-        blocks = self.storages.note_writes(call, number)
-        if self._writer:
-            try:
-                self._writer.record(call, inputs, blocks)
-            except OSError as error:
-                self._give_up(error)
+        self.record(call, self.coverage.recorded - 1, phase, site, inputs)
         if self.reference and replay:
             self.reference.judge(call, replay)
         if self.overflow:
@@ -227,7 +254,7 @@ class Session:
             self.coverage.saw_floats,
             self.coverage.model_ran_in_chosen_steps,
             len(self._warnings),
-            self._step,
+            self.step,
             self._scaling.losses,
             self._writer and self._writer.capped,
             self.overflow and self.overflow.revision,
@@ -243,9 +270,10 @@ class Session:
         self._on_news(self)
 
     def _begin_step(self) -> None:
-        self._step = self.coverage.last_step = self.steps.number
+        self.step = self.coverage.last_step = self.steps.number
         self._check_determinism()
-        self.storages.begin_step()
+        self.storages.begin_step(self._update)
+        self._update = range(0)
         if self.overflow:
             self.overflow.end_step()
 
@@ -270,8 +298,8 @@ class Session:
         return f"process{ranks.process_number()}" if self.rank is None else f"rank{self.rank}"
 
 
-def _only_scans(options: Options) -> bool:
-    """Whether the fast path can do all that is asked. Older torch cannot tell which memory numpy may change."""
-    if options.out or options.reference or options.seed is not None or options.ranks:
+def _has_fast_path(options: Options) -> bool:
+    """Whether one fast path can do all that is asked. Older torch cannot tell which memory numpy may change."""
+    if bool(options.out) == bool(options.overflow) or options.tensors or (options.out and options.stacks):
         return False
-    return not replace(options, steps=()).narrowed and KNOWS_SHARING
+    return not (options.reference or options.ranks or replace(options, steps=()).narrowed) and KNOWS_SHARING

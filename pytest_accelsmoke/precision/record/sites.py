@@ -5,9 +5,11 @@ import sys
 import sysconfig
 import threading
 import traceback
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache, lru_cache
 from pathlib import Path
+from threading import get_ident
 from types import FrameType
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
@@ -30,7 +32,9 @@ _TRAIL_LENGTH = 1 << 17
 _UNNUMBERED = 1 << 63
 
 _next_node_number = torch.autograd._get_sequence_nr
-_shared_site = lru_cache(maxsize=1 << 16)(Site)
+_NOWHERE = Site()
+# Most frames are of these, and a set answers faster than `owner_of`.
+_FRAMEWORK_FILES: set[str] = set()
 
 
 @cache
@@ -76,20 +80,28 @@ def called_by_scaler(frame: FrameType | None) -> bool:
     return False
 
 
-def _lines(frame: FrameType | None, *, stop_at_engine: bool = False) -> tuple[str, str]:
-    """The innermost line of the user's own code, and that of a library if one is further in."""
-    library = ""
+def _site_of(frame: FrameType | None, module: str, stop_at_engine: bool = False) -> Site:
+    """Find the innermost line of the user's own code, and that of a library if one is further in."""
+    library = None
     while frame is not None:
         filename = frame.f_code.co_filename
-        owner = owner_of(filename)
-        if owner == "user":
-            return f"{filename}:{frame.f_lineno}", library
-        if owner == "library" and not library:
-            library = f"{filename}:{frame.f_lineno}"
-        elif owner == "engine" and stop_at_engine:
-            break
+        if filename not in _FRAMEWORK_FILES:
+            owner = owner_of(filename)
+            if owner == "user":
+                return _shared_site(module, (filename, frame.f_lineno), library)
+            if owner == "library":
+                library = library or (filename, frame.f_lineno)
+            elif owner == "framework":
+                _FRAMEWORK_FILES.add(filename)
+            elif owner == "engine" and stop_at_engine:
+                break
         frame = frame.f_back
-    return library, ""
+    return _shared_site(module, library, None) if library or not stop_at_engine else _NOWHERE
+
+
+@lru_cache(maxsize=1 << 16)
+def _shared_site(module: str, source: tuple[str, int] | None, within: tuple[str, int] | None) -> Site:
+    return Site(module, *(f"{line[0]}:{line[1]}" if line else "" for line in (source, within)))
 
 
 def _modules_on_stack() -> Iterator[Module]:
@@ -101,9 +113,12 @@ def _modules_on_stack() -> Iterator[Module]:
 
 
 class _Running(threading.local):
-    """The modules whose `forward` this thread is in, outermost first."""
+    """The modules whose `forward` this thread is in."""
 
     def __init__(self) -> None:
+        # Of the innermost.
+        self.path = ""
+        # Outermost first, each with the path from which it was called.
         self.modules: list[tuple[Module, str]] = []
 
 
@@ -112,17 +127,17 @@ class ModulePaths:
 
     def __init__(self) -> None:
         self._paths: WeakKeyDictionary[Module, str] = WeakKeyDictionary()
-        self._running = _Running()
-
-    @property
-    def current(self) -> str:
-        running = self._running.modules
-        return running[-1][1] if running else ""
+        self.running = _Running()
 
     def enter(self, module: Module, _args: Any) -> None:
-        if module not in self._paths:
+        try:
+            path = self._paths[module]
+        except KeyError:
             self._name(module)
-        self._running.modules.append((module, self._paths[module]))
+            path = self._paths[module]
+        running = self.running
+        running.modules.append((module, running.path))
+        running.path = path
 
     def of_caller(self) -> str:
         """Return the path of the innermost module on the call stack, for code that runs without the hooks."""
@@ -132,19 +147,20 @@ class ModulePaths:
         return "" if module is None else self._paths[module]
 
     def leave(self, module: Module, _args: Any, _result: Any) -> None:
-        running = self._running.modules
-        if running and running[-1][0] is module:
-            running.pop()
+        running = self.running
+        modules = running.modules
+        if modules and modules[-1][0] is module:
+            running.path = modules.pop()[1]
 
     def _name(self, module: Module) -> None:
-        if not self.current:
+        if not self.running.path:
             # After `model.forward(x)` or `model.generate(x)`, a child is the first that is seen.
             owners = reversed(list(_modules_on_stack()))
             module = next((owner for owner in owners if any(child is module for child in owner.modules())), module)
         inner = module
         while isinstance(inner, _PARALLEL_WRAPPERS) or "_orig_mod" in inner._modules:
             inner = next(inner.children())
-        root = f"{self.current}.{type(inner).__name__}".lstrip(".")
+        root = f"{self.running.path}.{type(inner).__name__}".lstrip(".")
         self._paths.update(dict.fromkeys(module.modules(), root))
         for name, child in inner.named_modules(prefix=root):
             self._paths[child] = ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES)
@@ -160,8 +176,10 @@ class _Trail:
 
     def extend(self, next_number: int, site: Site) -> None:
         # Autograd makes a node just before its operation. Others were made after the previous one, for its views.
-        for number in range(max(self.next_number, next_number - _TRAIL_LENGTH), next_number):
-            self._sites[number % _TRAIL_LENGTH] = site if number == next_number - 1 else self._latest
+        if next_number - self.next_number > 1:
+            for number in range(max(self.next_number, next_number - _TRAIL_LENGTH), next_number - 1):
+                self._sites[number % _TRAIL_LENGTH] = self._latest
+        self._sites[(next_number - 1) % _TRAIL_LENGTH] = site
         self.next_number, self._latest = next_number, site
 
     def site_of(self, number: int) -> Site | None:
@@ -174,47 +192,39 @@ class Locator:
     def __init__(self, modules: ModulePaths) -> None:
         self._modules = modules
         self._home = _Trail()
-        self._trails = {threading.get_ident(): self._home}
+        self._trails = defaultdict(_Trail, {get_ident(): self._home})
         self._latest_node = -1
 
     def keep_up(self, node: Any) -> None:
         """Note what later operations need to know of one whose own site is not wanted."""
         if node is not None and (number := node._sequence_nr()) < _UNNUMBERED:
             self._latest_node = number
-        if _next_node_number() != (self._trails.get(threading.get_ident()) or self._trail()).next_number:
-            self.locate(sys._getframe(2), node)
+        if _next_node_number() != self._trails[get_ident()].next_number:
+            self.locate(sys._getframe(1).f_back, node)
 
     def locate(self, frame: FrameType | None, node: Any) -> Site:
         """`node` is the autograd node that is running, if any."""
-        site = self._backward_site(frame, node) if node else _shared_site(self._modules.current, *_lines(frame))
-        if _next_node_number() != self._trail().next_number:
-            forward = site if torch.is_grad_enabled() else self._site_of_apply(frame, site)
-            self._trail().extend(_next_node_number(), forward)
+        next_number, trail = _next_node_number(), self._trails[get_ident()]
+        site = _site_of(frame, self._modules.running.path) if node is None else self._backward_site(frame, node, trail)
+        if next_number != trail.next_number:
+            trail.extend(next_number, site if torch.is_grad_enabled() else self._site_of_apply(frame, site))
         return site
 
-    def _trail(self) -> _Trail:
-        thread = threading.get_ident()
-        if thread not in self._trails:
-            self._trails[thread] = _Trail()
-        return self._trails[thread]
-
-    def _backward_site(self, frame: FrameType | None, node: Any) -> Site:
-        source, within = _lines(frame, stop_at_engine=True)
-        if source and torch.is_grad_enabled():
-            # Activation checkpointing is running the forward code again.
-            return _shared_site(self._modules.current, source, within)
-        trail = self._trail()
+    def _backward_site(self, frame: FrameType | None, node: Any, trail: _Trail) -> Site:
+        issuer = _site_of(frame, self._modules.running.path, True)
+        if issuer.source and torch.is_grad_enabled():
+            return issuer  # Activation checkpointing is running the forward code again.
         if trail is not self._home and all(owner_of(outer.f_code.co_filename) != "engine" for outer in frames(frame)):
             trail = self._home  # The node is not of a graph that this thread built for itself.
         # The node that accumulates a gradient has no number. It runs right after the one that made the gradient.
         if (number := node._sequence_nr()) < _UNNUMBERED:
             self._latest_node = number
-        site = trail.site_of(self._latest_node) or Site()
-        return site._replace(within=source) if source else site
+        site = trail.site_of(self._latest_node) or _NOWHERE
+        return site._replace(within=issuer.source) if issuer.source else site
 
     def _site_of_apply(self, frame: FrameType | None, site: Site) -> Site:
         """For a custom `autograd.Function`, the line that applies it."""
         for outer in frames(frame):
             if owner_of(outer.f_code.co_filename) == "function":
-                return _shared_site(site.module, *_lines(outer))
+                return _site_of(outer, site.module)
         return site

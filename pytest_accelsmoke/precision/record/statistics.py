@@ -5,7 +5,6 @@ devices are copied to the host first: XLA would compile a graph for each statist
 compute it in saturating fp16.
 """
 
-import ctypes
 import math
 import re
 import sys
@@ -13,12 +12,19 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, float32, int64
 
 from pytest_accelsmoke.operations.tensors import is_inexact, is_plain, on_host
 from pytest_accelsmoke.precision.dump import Summary
+from pytest_accelsmoke.precision.record.memory import (
+    GREATEST_PEAK,
+    LEAST_PEAK,
+    MOST_ELEMENTS,
+    QuickSummary,
+    summarise_counter,
+    summarise_memory,
+)
 
 FP16_MAX = 65504.0
 # A gradient has underflowed when this share of its absolute sum was flushed to zero.
@@ -28,24 +34,22 @@ _SAFE_MEAN_SIZE = 2.0**-25 * (1 - FLUSHED_SHARE) / FLUSHED_SHARE
 # A piece stays in the core's cache for all four statistics, and is short enough to be summed in float32.
 _PIECE = 1 << 17
 _DEVICE_PIECE = 1 << 26
-# Outside these, squares leave the range of float32.
-_SAFE_PEAKS = (1e-15, 1e15)
 # Their range is so wide that a sum is all but sure to be finite if its terms are.
 _SUMMABLE = (torch.float32, torch.bfloat16, torch.float64)
+_HALVES = (torch.bfloat16, torch.float16)
 # Python is quicker than four kernels for a tensor of up to this many elements.
 _FEW = 128
-# BLAS adds up this many elements on one thread, and with little rounding.
-_ROW = 1 << 13
-_QUICK_ELEMENTS = 2 * _PIECE
-_MEMORY: Any = ctypes.c_char * (4 * _QUICK_ELEMENTS)
-_FLOAT32 = np.dtype(np.float32)
-_ONES = np.ones(_ROW, _FLOAT32)
 
 
 def summarise(tensors: Sequence[Tensor]) -> list[Summary | None]:
     flats = [_flat(tensor) for tensor in tensors]
     # The same values give the same summary, whatever their layout and whichever way they come here.
-    quick = [quick_summary(flat.contiguous()) if flat is not None and flat.is_cpu else None for flat in flats]
+    quick = [
+        quick_summary(flat.resolve_neg().contiguous(), flat.dtype, flat.numel())
+        if flat is not None and flat.is_cpu
+        else None
+        for flat in flats
+    ]
     rows = _fetch([[] if flat is None or done else _moments(flat) for flat, done in zip(flats, quick, strict=True)])
     return [
         Summary(*done) if done else None if flat is None else _summary(flat, row)
@@ -53,42 +57,16 @@ def summarise(tensors: Sequence[Tensor]) -> list[Summary | None]:
     ]
 
 
-def quick_summary(tensor: Tensor) -> tuple[float, float, float, float, int, int] | None:
-    """Summarise the usual tensor, a plain and contiguous one on the host. None if it needs `summarise`.
-
-    numpy's calls start several times faster than torch's, and for most tensors the start is the whole cost.
-    """
-    count = tensor.numel()
-    if not 0 < count <= _QUICK_ELEMENTS or tensor.is_neg():
-        return None
-    if count == 1 and not tensor.is_complex() and not _is_packed(tensor.dtype):
-        value = float(tensor.item())
-        return (value, value, value, abs(value), 0, 0) if math.isfinite(value) else None
-    if tensor.dtype is not torch.float32:
-        if tensor.dtype is not torch.bfloat16 and tensor.dtype is not torch.float16:
-            return None
-        tensor = tensor.float()
-    # Not through `numpy()`, after which torch refuses to resize the user's tensor.
-    address = tensor.data_ptr()
-    if not address:
-        return None
-    values = np.frombuffer(_MEMORY.from_address(address), _FLOAT32, count)
-    low, high = values.item(values.argmin()), values.item(values.argmax())
-    peak = high if high > -low else -low
-    if peak == 0:
-        return 0.0, 0.0, 0.0, 0.0, 0, 0
-    if not _SAFE_PEAKS[0] < peak < _SAFE_PEAKS[1]:
-        return None
-    try:
-        if count <= _ROW:
-            total, squares = float(values.dot(_ONES[:count])), float(values.dot(values))
-        else:
-            pieces = [values[start : start + _ROW] for start in range(0, count, _ROW)]
-            total = sum([float(piece.dot(_ONES[: piece.size])) for piece in pieces])
-            squares = sum([float(piece.dot(piece)) for piece in pieces])
-    except FloatingPointError:  # The script has asked numpy to raise when a square underflows.
-        return None
-    return low, high, total / count, math.sqrt(squares), 0, 0
+def quick_summary(tensor: Tensor, dtype: torch.dtype, count: int) -> QuickSummary | None:
+    """Summarise a tensor whose values are a stretch of the host's memory. None if it needs `summarise`."""
+    if dtype is float32:
+        return summarise_memory(tensor.data_ptr(), count)
+    if dtype is int64 and count == 1:
+        return summarise_counter(tensor.data_ptr())
+    if dtype in _HALVES and count <= MOST_ELEMENTS:
+        wide = tensor.float()
+        return summarise_memory(wide.data_ptr(), count)
+    return None
 
 
 def look_ordinary(tensors: Sequence[Tensor], *, gradients: bool = False) -> bool:
@@ -178,7 +156,7 @@ def _fetch(rows: list[list[Any]]) -> list[list[float]]:
 def _summary(flat: Tensor, moments: list[float]) -> Summary:
     low, high, total, squares = min(moments[0::4]), max(moments[1::4]), sum(moments[2::4]), sum(moments[3::4])
     peak = max(-low, high)
-    if math.isfinite(squares) and (peak == 0 or _SAFE_PEAKS[0] < peak < _SAFE_PEAKS[1]):
+    if math.isfinite(squares) and (peak == 0 or LEAST_PEAK < peak < GREATEST_PEAK):
         return Summary(low, high, total / flat.numel(), math.sqrt(squares))
     return _careful_summary(flat)
 

@@ -5,6 +5,7 @@ Entries are keyed by storage, which views share, and go when the storage goes: n
 
 import copy
 from collections.abc import Hashable
+from functools import lru_cache
 from typing import Any
 from weakref import ref
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from pytest_accelsmoke.operations.calls import Call
 from pytest_accelsmoke.operations.tensors import is_plain, tensors_in
 from pytest_accelsmoke.precision.record.calls import RecordedCall
 
@@ -25,20 +27,21 @@ KNOWS_SHARING = hasattr(torch.UntypedStorage, "resizable")
 
 
 class Block:
-    """What is known of one storage. The defaults are the class's, since most blocks keep most of them."""
+    """What is known of one storage."""
 
-    # The index of the recorded operation that wrote it last.
-    producer: int | None = None
-    uninitialised = False
-    # A kernel keeps it for its backward pass, in a form of its own.
-    work_space = False
-    # For the overflow watch: where its NaNs and infinities come from.
-    origin: Any = None
+    __slots__ = ("measured", "origin", "producer", "uninitialised", "volatile", "work_space")
 
     def __init__(self, volatile: bool) -> None:
         # It can change with no operation being seen: a collective is filling it, or numpy shares it.
         self.volatile = volatile
-        # For the dump: the text of each view's summary, and the file of its values.
+        # The index of the recorded operation that wrote it last.
+        self.producer: int | None = None
+        self.uninitialised = False
+        # A kernel keeps it for its backward pass, in a form of its own.
+        self.work_space = False
+        # For the overflow watch: where its NaNs and infinities come from.
+        self.origin: Any = None
+        # For the dump: the text of each view and of its summary, and the file of its values.
         self.measured: dict[Hashable, str | None] = {}
 
 
@@ -66,8 +69,8 @@ class Storages:
     def __init__(self) -> None:
         self._keys = _StorageKeys()
         # As a WeakKeyDictionary, without its cost in Python: a dead reference takes itself out.
-        self._blocks: dict[ref[Any], Block] = {}
-        self._drop = self._blocks.pop
+        self.blocks: dict[ref[Any], Block] = {}
+        self._drop = self.blocks.pop
         # The addresses of storages in which every element was found finite. A write takes its address out.
         self.ordinary: set[int] = set()
 
@@ -91,12 +94,17 @@ class Storages:
         except RuntimeError:  # Sparse and opaque tensors have none.
             return Block(volatile=True)
         key = storage if _KEEPS_STORAGE_OBJECTS else self._keys.key(storage)
-        block = self._blocks.get(ref(key))
+        block = self.blocks.get(ref(key))
         if block is None:
-            block = self._blocks[ref(key, self._drop)] = Block(not is_plain(tensor))
+            block = self.blocks[ref(key, self._drop)] = Block(not is_plain(tensor))
         if block.volatile or not (KNOWS_SHARING and storage.resizable()):
             block.volatile = True
             block.measured.clear()
+        return block
+
+    def add(self, storage: Any) -> Block:
+        """Return a block for a plain tensor's storage that has none."""
+        block = self.blocks[ref(storage, self._drop)] = Block(False)
         return block
 
     def note_view(self, base: Any, result: Any) -> None:
@@ -109,12 +117,12 @@ class Storages:
             except RuntimeError:
                 continue
             key = storage if _KEEPS_STORAGE_OBJECTS else self._keys.key(storage)
-            if ref(key) not in self._blocks:
+            if ref(key) not in self.blocks:
                 block = self.block(base)
                 if is_plain(view):
                     block = copy.copy(block)
                     block.measured = {}
-                self._blocks.setdefault(ref(key, self._drop), block)
+                self.blocks.setdefault(ref(key, self._drop), block)
 
     def note_reads(self, call: RecordedCall) -> None:
         if call.operator.kind in _MOVING_KINDS:
@@ -122,7 +130,6 @@ class Storages:
 
     def note_writes(self, call: RecordedCall, index: int | None) -> list[Block]:
         """Return the blocks of the outputs."""
-        garbage = call.operator.allocates or call.moves_garbage
         blocks = []
         for tensor in call.outputs:
             block = self.block(tensor)
@@ -133,23 +140,31 @@ class Storages:
                 self.mark_unknown(tensor)
             if call.operator.kind == "collective":
                 block.volatile = True
+            garbage = call.moves_garbage or (call.operator.allocates and tensor.numel() > 0)
             if garbage or (block.uninitialised and fills_storage(tensor)):
                 block.uninitialised = garbage
         if type(call.result) is tuple:
-            for tensor in call.work_space:
-                self.block(tensor).work_space = True
+            self.note_work_space(call)
         return blocks
 
+    def note_work_space(self, call: Call) -> None:
+        for tensor in call.work_space:
+            self.block(tensor).work_space = True
+
     def forget_all(self) -> None:
-        self._blocks.clear()
+        self.blocks.clear()
         self.ordinary.clear()
 
-    def begin_step(self) -> None:
-        """Forget the summaries, which bounds the harm of a write that went unseen, such as that of a Triton kernel."""
+    def begin_step(self, update: range) -> None:
+        """Forget the summaries, which bounds the harm of a write that went unseen, such as that of a Triton kernel.
+
+        What the operations numbered `update` wrote is kept: it was measured a moment ago.
+        """
         if len(self.ordinary) > _MAX_ADDRESSES:
             self.ordinary.clear()  # Nothing takes out the address of a storage that has gone.
-        for block in list(self._blocks.values()):
-            block.measured.clear()
+        for block in list(self.blocks.values()):
+            if block.producer is None or block.producer not in update:
+                block.measured.clear()
 
 
 def fills_storage(tensor: Tensor) -> bool:
@@ -160,10 +175,14 @@ def fills_storage(tensor: Tensor) -> bool:
 def _fills_plain_storage(tensor: Tensor) -> bool:
     if tensor.nbytes != tensor.untyped_storage().nbytes():
         return False
-    if tensor.is_contiguous():
-        return True
+    return tensor.is_contiguous() or has_no_gaps(tensor.shape, tensor.stride())
+
+
+@lru_cache(maxsize=1 << 10)
+def has_no_gaps(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    """Whether such a tensor holds each element of a stretch of memory once, in whatever order."""
     expected = 1
-    for stride, length in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+    for stride, length in sorted(zip(strides, shape, strict=True)):
         if length > 1 and stride != expected:
             return False
         expected *= length
@@ -179,6 +198,6 @@ def layout_key(tensor: Tensor) -> Hashable:
 
 def summary_key(tensor: Tensor) -> Hashable:
     """As `layout_key`, but in any order."""
-    if is_plain(tensor) and _fills_plain_storage(tensor) and not tensor.dtype.is_complex:
+    if is_plain(tensor) and _fills_plain_storage(tensor) and not (tensor.dtype.is_complex or tensor.is_neg()):
         return tensor.dtype, 0, tensor.numel()
     return layout_key(tensor)

@@ -4,40 +4,35 @@ import ctypes
 import itertools
 import json
 import shutil
-import threading
 from dataclasses import asdict
-from functools import lru_cache
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from pytest_accelsmoke import __version__
-from pytest_accelsmoke.operations.names import PRODUCT_KINDS
+from pytest_accelsmoke.operations.calls import Call
 from pytest_accelsmoke.operations.rounding import rounding_of
-from pytest_accelsmoke.operations.tensors import dtype_name, on_host, shape_of
+from pytest_accelsmoke.operations.tensors import dtype_name, on_host
 from pytest_accelsmoke.precision import dump, tensor_files
 from pytest_accelsmoke.precision.options import Options
 from pytest_accelsmoke.precision.record.calls import RecordedCall
+from pytest_accelsmoke.precision.record.operands import describe_any, describe_usual
 from pytest_accelsmoke.precision.record.sites import full_stack
-from pytest_accelsmoke.precision.record.statistics import quick_summary, summarise
-from pytest_accelsmoke.precision.record.storages import Block, Storages, layout_key, summary_key
-
-_MAX_VIEWS_REMEMBERED = 64
+from pytest_accelsmoke.precision.record.storages import Block, Storages
 
 
 class DumpWriter:
     def __init__(self, root: Path, name: str, options: Options, storages: Storages) -> None:
         self._options = options
         self._storages = storages
-        self._lock = threading.Lock()
         self._room = options.max_size
         self._file_numbers = itertools.count()
         self.capped = False
         self.folder = _new_folder(root, name)
         self._file = (self.folder / dump.OPERATIONS_FILE).open("ab", buffering=0)
         header = {"format": dump.FORMAT, "version": dump.VERSION, "accelsmoke": __version__}
-        self._write(json.dumps({**header, "torch": str(torch.__version__), "options": asdict(options)}))
+        self.write(json.dumps({**header, "torch": str(torch.__version__), "options": asdict(options)}))
 
     def rename(self, name: str) -> None:
         self.folder = self.folder.replace(_new_folder(self.folder.parent, name))
@@ -47,89 +42,45 @@ class DumpWriter:
         shutil.rmtree(self.folder)
 
     def note_compile_off(self) -> None:
-        self._write('{"event":"compile-off"}')
+        self.write('{"event":"compile-off"}')
 
     def pause(self, *, failed: bool) -> None:
-        self._write('{"event":"script-failed"}' if failed else '{"event":"end"}')
+        self.write('{"event":"script-failed"}' if failed else '{"event":"end"}')
         self._file.close()
 
     def read_inputs(self, call: RecordedCall) -> list[str]:
         """Describe the inputs, before the call may change them."""
         # A collective other than a reduction may be handed a buffer to fill.
         unknown = call.moves_garbage or (call.operator.kind == "collective" and "reduce" not in call.operator.family)
-        return self._operands(call.inputs, list(map(self._storages.block, call.inputs)), not unknown, True)
+        return self._operands(call.inputs, list(map(self._storages.block, call.inputs)), not unknown, None)
 
     def record(self, call: RecordedCall, inputs: list[str], blocks: list[Block]) -> None:
         """Write the finished call. `blocks` are those of its outputs."""
         operator = call.operator
         op, phase, site, step, _, index, device = call.place
         # A collective's result arrives later.
-        outputs = self._operands(call.outputs, blocks, operator.kind != "collective" and not call.moves_garbage, False)
+        outputs = self._operands(call.outputs, blocks, operator.kind != "collective" and not call.moves_garbage, index)
         names = dump.encode_names(phase, op, operator.kind, site, device)
-        rest = (
-            operator.seeded and call.is_random,
-            rounding_of(call) if operator.kind in PRODUCT_KINDS else None,
-            tuple(full_stack()) if self._options.stacks else None,
-        )
+        stack = tuple(full_stack()) if self._options.stacks else None
         if not operator.is_foreach:
-            scalars = [repr(value) for value in call.arguments.values() if type(value) is float or type(value) is int]
-            self._write(
-                dump.encode_line(index, step, names, inputs, outputs, dump.encode_extras(", ".join(scalars), *rest))
-            )
+            self.write(dump.encode_line(index, step, names, inputs, outputs, extras_of(call, stack)))
             return
         # CUDA updates all parameters in one `_foreach` call where the CPU makes a call for each.
         parts = max(len(outputs), 1)
         listed = len(inputs) - len(inputs) % parts
         for part in range(parts):
-            extras = dump.encode_extras(", ".join(map(repr, call.scalars(part))), *rest)
+            extras = dump.encode_extras(", ".join(map(repr, call.scalars(part))), call.is_random, None, stack)
             operands = inputs[part:listed:parts] + inputs[listed:], outputs[part::parts]
-            self._write(dump.encode_line(index, step, names, *operands, extras))
+            self.write(dump.encode_line(index, step, names, *operands, extras))
 
-    def _operands(self, tensors: list[Tensor], blocks: list[Block], measure: bool, are_inputs: bool) -> list[str]:
-        if measure and not self._options.tensors:
-            operands = []
-            for at, tensor in enumerate(tensors):
-                block = blocks[at]
-                if block.volatile or block.work_space or not (tensor.is_cpu and tensor.is_contiguous()):
-                    break
-                dtype, measured = tensor.dtype, block.measured
-                key = dtype, tensor.storage_offset(), tensor.numel()
-                summary = measured.get(key)
-                if summary is None:
-                    if len(measured) > _MAX_VIEWS_REMEMBERED or not (found := quick_summary(tensor)):
-                        break
-                    summary = measured[key] = dump.encode_summary(found)
-                end = dump.encode_end(block.producer, None) if are_inputs else "}"
-                operands.append(f"{_type_text(tensor.shape, dtype)}{summary}{end}")
-            else:
-                return operands
-        return self._any_operands(tensors, blocks, measure, are_inputs)
-
-    def _any_operands(self, tensors: list[Tensor], blocks: list[Block], measure: bool, are_inputs: bool) -> list[str]:
-        """Describe tensors of any layout and device. `_operands` does the usual ones itself, faster."""
-        summaries = self._summaries(tensors, blocks) if measure else [""] * len(tensors)
-        operands = []
-        for tensor, block, summary in zip(tensors, blocks, summaries, strict=True):
-            file = None
-            if summary and self._options.tensors and not self.capped:
-                key = "file", layout_key(tensor)
-                file = block.measured[key] = block.measured.get(key) or self._store(tensor)
-            end = dump.encode_end(block.producer if are_inputs else None, file)
-            operands.append(f"{_type_text(shape_of(tensor), tensor.dtype)}{summary}{end}")
-        return operands
-
-    def _summaries(self, tensors: list[Tensor], blocks: list[Block]) -> list[str]:
-        keys = [summary_key(tensor) for tensor in tensors]
-        texts = [block.measured.get(key) for block, key in zip(blocks, keys, strict=True)]
-        missing = [at for at, text in enumerate(texts) if text is None and not blocks[at].work_space]
-        for at, summary in zip(missing, summarise([tensors[at] for at in missing]), strict=True):
-            if len(blocks[at].measured) > _MAX_VIEWS_REMEMBERED:
-                blocks[at].measured.clear()
-            texts[at] = blocks[at].measured[keys[at]] = dump.encode_summary(summary)
-        return [text or "" for text in texts]
+    def _operands(self, tensors: list[Tensor], blocks: list[Block], measure: bool, written_by: int | None) -> list[str]:
+        if measure and not self._options.tensors and (usual := describe_usual(tensors, self._storages, written_by)):
+            return usual
+        store = self._store if self._options.tensors and not self.capped else None
+        return describe_any(tensors, blocks, measure=measure, are_inputs=written_by is None, store=store)
 
     def _store(self, tensor: Tensor) -> str | None:
-        values = on_host(tensor)
+        values = None if self.capped else on_host(tensor)
         if values is None:
             return None
         values = values.resolve_conj().resolve_neg()
@@ -143,7 +94,7 @@ class DumpWriter:
         self._room -= len(header) + size
         if self._room < 0:
             self.capped = True
-            self._write('{"event":"size-cap"}')
+            self.write('{"event":"size-cap"}')
             return None
         name = f"{dump.TENSORS_FOLDER}/{next(self._file_numbers):07}.safetensors"
         (self.folder / dump.TENSORS_FOLDER).mkdir(exist_ok=True)
@@ -153,18 +104,19 @@ class DumpWriter:
             file.write((ctypes.c_char * size).from_address(values.data_ptr()))
         return name
 
-    def _write(self, text: str) -> None:
+    def write(self, text: str) -> None:
+        """Append a line. That takes one system call, so the lines of several threads do not mix."""
         line = f"{text}\n".encode()
-        with self._lock:
-            if self._file.closed:
-                self._file = (self.folder / dump.OPERATIONS_FILE).open("ab", buffering=0)
-            while line:
-                line = line[self._file.write(line) :]
+        if self._file.closed:
+            self._file = (self.folder / dump.OPERATIONS_FILE).open("ab", buffering=0)
+        while (written := self._file.write(line)) < len(line):
+            line = line[written:]
 
 
-@lru_cache(maxsize=1 << 12)
-def _type_text(shape: tuple[int, ...], dtype: torch.dtype) -> str:
-    return dump.encode_type(shape, str(dtype).removeprefix("torch."))
+def extras_of(call: Call, stack: tuple[str, ...] | None) -> str:
+    """Return the fields of a line that follow its tensors."""
+    scalars = [repr(value) for value in call.arguments.values() if type(value) is float or type(value) is int]
+    return dump.encode_extras(", ".join(scalars), call.is_random, rounding_of(call), stack)
 
 
 def _new_folder(root: Path, name: str) -> Path:
