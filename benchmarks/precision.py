@@ -26,7 +26,7 @@ MEMORY_TARGET_MIB = 5.0
 
 
 class EmptyMode(TorchDispatchMode):
-    """The least that watching the dispatcher from Python can cost."""
+    """Only runs each operation, to show the cost of watching the dispatcher from Python at all."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
