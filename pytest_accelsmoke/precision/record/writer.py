@@ -19,7 +19,7 @@ from pytest_accelsmoke.precision.options import Options
 from pytest_accelsmoke.precision.record.calls import RecordedCall
 from pytest_accelsmoke.precision.record.operands import describe_any, describe_usual
 from pytest_accelsmoke.precision.record.sites import full_stack
-from pytest_accelsmoke.precision.record.storages import Block, Storages
+from pytest_accelsmoke.precision.record.storages import KNOWS_SHARING, Block, Storages
 
 
 class DumpWriter:
@@ -74,7 +74,8 @@ class DumpWriter:
             self.write(dump.encode_line(index, step, names, *operands, extras))
 
     def _operands(self, tensors: list[Tensor], blocks: list[Block], measure: bool, written_by: int | None) -> list[str]:
-        if measure and not self._options.tensors and (usual := describe_usual(tensors, self._storages, written_by)):
+        may_be_usual = measure and KNOWS_SHARING and not self._options.tensors
+        if may_be_usual and (usual := describe_usual(tensors, self._storages, written_by)):
             return usual
         store = self._store if self._options.tensors and not self.capped else None
         return describe_any(tensors, blocks, measure=measure, are_inputs=written_by is None, store=store)
