@@ -36,6 +36,8 @@ def eager_execution(on_compiled_call: Callable[[], None]) -> Iterator[Callable[[
             undo.enter_context(replaced(eval_frame, "_callback_from_stance", choose_callback))
         else:
             undo.enter_context(replaced(config, "disable", True))
+            # In torch 2.1 it would take the hooks off the optimizers, and no step would end.
+            undo.enter_context(replaced(eval_frame.TorchPatcher, "patch", lambda: None))
 
     @functools.wraps(original)
     def compile_nothing(*args: Any, **kwargs: Any) -> Any:

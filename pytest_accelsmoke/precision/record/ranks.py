@@ -3,10 +3,13 @@
 import multiprocessing
 import os
 import sys
+import time
 
 import torch.distributed
 
 from pytest_accelsmoke.precision.record.sites import frames
+
+_GROUP_SETTLING_SECONDS = 0.2
 
 
 def group_rank() -> int | None:
@@ -17,6 +20,15 @@ def group_rank() -> int | None:
 
 def world_group() -> object:
     return torch.distributed.group.WORLD
+
+
+def settle_group(group: object) -> None:
+    """Let the threads of a destroyed group release their tensors, before the last handle on it is dropped.
+
+    They need the GIL for that, and older torch holds it while it joins them, even through Python's own handle.
+    """
+    if group is not None and group is not world_group():
+        time.sleep(_GROUP_SETTLING_SECONDS)
 
 
 def xla_thread_rank() -> int | None:

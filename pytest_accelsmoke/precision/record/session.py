@@ -139,6 +139,7 @@ class Session:
             self._follow_rank()  # The fast paths do not.
         self.storages.forget_all()
         self.fast_step = self.updater = None
+        ranks.settle_group(self._group)
         self._group = None
         self._check_determinism()
         if self._writer and not self.error:
@@ -283,7 +284,7 @@ class Session:
             return
         self._rank_is_final = True
         # Were DDP the last to let go of a gloo group, it would join gloo's threads while holding the GIL, which one
-        # of them may still need to release the backward pass's Python state. Python's own handle gives the GIL up.
+        # of them may still need to release the backward pass's Python state.
         self._group = ranks.world_group()
         if rank == self.rank:
             return

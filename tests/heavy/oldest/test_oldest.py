@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 
+from tests.precision.support import run_command, write_script
 from tests.running import environment, run_check
 
 TRAINING = """
@@ -49,3 +50,31 @@ def test_precision_and_checkpoints(tmp_path):
         assert accelsmoke(tmp_path, "precision", "run", "--out", name, "train.py", "1").returncode == 0
     assert accelsmoke(tmp_path, "precision", "compare", "a", "b").returncode == 0
     assert accelsmoke(tmp_path, "checkpoint", "verify", "model.pt").returncode == 0
+
+
+def test_steps_are_counted_in_a_script_that_compiles(tmp_path):
+    source = """
+        import torch
+        model = torch.compile(torch.nn.Linear(2, 2))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(3):
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+    """
+    report = run_command("--overflow", write_script(tmp_path, source)).report
+    assert (report["steps"], [finding["code"] for finding in report["findings"]]) == (3, ["compile-off"])
+
+
+def test_recording_ends_while_gloo_still_holds_a_tensor(tmp_path):
+    source = """
+        import sys, torch, torch.distributed as dist
+        from pytest_accelsmoke.precision import Recorder
+        sys.setswitchinterval(10)  # gloo's thread gets the GIL only when this one gives it up.
+        for number in range(10):
+            with Recorder(overflow=True):
+                dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+                dist.all_reduce(torch.ones(1 << 20), async_op=True)
+                dist.destroy_process_group()
+    """
+    command = [sys.executable, write_script(tmp_path, source)]
+    assert subprocess.run(command, env=environment({"GLOO_SOCKET_IFNAME": "lo"}), timeout=60).returncode == 0
