@@ -24,6 +24,7 @@ from pytest_accelsmoke.checkpoints.formats.deepspeed_names import is_deepspeed_n
 from pytest_accelsmoke.checkpoints.formats.distributed import METADATA, read_distributed
 from pytest_accelsmoke.checkpoints.formats.file_names import (
     WEIGHT_SUFFIXES,
+    RankFamily,
     is_index_name,
     is_loaders_name,
     is_shard_name,
@@ -73,6 +74,16 @@ def open_checkpoint(
     except OSError as error:
         raise InputError(f"cannot read {error.filename or path}: {error.strerror}") from None
     if not any_failure(checkpoint.findings) and not checkpoint.components:
+        _judge_weights(checkpoint)
+    return checkpoint
+
+
+def open_rank_files(family: RankFamily, files: dict[int, Path]) -> Checkpoint:
+    """Read the files of one save's ranks, in a folder that may hold other saves."""
+    checkpoint = Checkpoint(files[min(files)])
+    with checkpoint.noting_damage():
+        read_rank_files(family, files, checkpoint)
+    if not any_failure(checkpoint.findings):
         _judge_weights(checkpoint)
     return checkpoint
 

@@ -204,3 +204,43 @@ def test_the_readiness_run_needs_a_finished_model_whole_and_only_warns_of_its_st
     assert [(found.code, found.severity) for found in inspect_checkpoint(tmp_path).findings] == [
         ("cut-off-file", "fail")
     ]
+
+
+@pytest.mark.parametrize("name", ["ep1-ba{}-rank{}.pt", "checkpoint_{}_rank{}.pt"])
+@pytest.mark.parametrize("damage", [cut, Path.unlink, lambda path: saved(path, {"model": DIVERGED})])
+def test_steps_side_by_side_with_a_file_for_each_rank(latest, tmp_path, name, damage):
+    for step in (100, 90):
+        for rank in (0, 1):
+            saved(tmp_path / name.format(step, rank), {"model": weights(), "optimizer": OPTIMIZER})
+    saved(tmp_path / "log_step200_rank0.pt", {"loss": 0.5})
+    assert latest() == name.format(100, 0)
+    damage(tmp_path / name.format(100, 1))
+    assert latest() == name.format(90, 0)
+
+
+@pytest.mark.parametrize(
+    ("older", "newer"),
+    [("epoch_0_step_900", "epoch_1_step_100"), ("epoch_3_step_900", "epoch_0_step_1000"), ("step_900", "step_1k")],
+)
+def test_other_ways_to_count_steps(latest, tmp_path, older, newer):
+    for time, name in enumerate((older, newer)):
+        os.utime(saved(tmp_path / f"{name}.pt", weights()), (time, time))
+    assert latest() == f"{newer}.pt"
+
+
+@pytest.mark.parametrize(
+    ("lost", "shows_alone"),
+    [("model.safetensors", True), ("optimizer.bin", True), ("model_1.safetensors", False), ("optimizer_1.bin", False)],
+)
+def test_accelerate_with_two_models(run, latest, tmp_path, lost, shows_alone):
+    for number in (0, 1):
+        (step := tmp_path / f"checkpoint_{number}").mkdir()
+        saved(step / "random_states_0.pkl", {"step": 0})
+        for mark in ("", "_1"):
+            saved(step / f"model{mark}.safetensors", weights())
+            saved(step / f"optimizer{mark}.bin", OPTIMIZER)
+    assert latest() == "checkpoint_1"
+    (step / lost).unlink()
+    assert latest() == "checkpoint_0"
+    if shows_alone:
+        run("verify", step).assert_fault("missing-file", lost)

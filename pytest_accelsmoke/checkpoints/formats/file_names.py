@@ -34,8 +34,8 @@ _STATE = re.compile(
     r"([_.-].*)?"
 )
 _STEP = re.compile(
-    r"(^(?=\d+(\.\D|$))|(?<![a-z])((global)?steps?|iter(ation)?s?)[-_=]?|^(checkpoint|ckpt)[-_](?=\d+(\.\D|$)))"
-    r"(?P<number>\d{1,15})",
+    r"(^(?=\d+(\.\D|$))|(?<![a-z])((global)?steps?|iter(ation)?s?)[-_=]?|(?<=\d-)ba"
+    r"|^(checkpoint|ckpt)[-_](?=\d+k?(\.\D|[-_]rank|$)))(?P<number>\d{1,15})(?P<thousands>k(?![a-z]))?",
     re.IGNORECASE,
 )
 _EPOCH = re.compile(r"(?<![a-z])(epoch|checkpoint|ckpt)[-_=]?(?P<number>\d{1,15})", re.IGNORECASE)
@@ -107,7 +107,13 @@ def rank_name(name: str) -> tuple[RankFamily, int] | None:
 
 def named_step(name: str, epochs: bool = True) -> int | None:
     """Return the step in a name such as `checkpoint-500` or `epoch=2-step=500.ckpt`; failing that, the epoch."""
-    match = _STEP.search(name) or (_EPOCH.search(name) if epochs else None)
+    if match := _STEP.search(name):
+        return int(match["number"]) * (1000 if match["thousands"] else 1)
+    return named_epoch(name) if epochs else None
+
+
+def named_epoch(name: str) -> int | None:
+    match = _EPOCH.search(name)
     return int(match["number"]) if match else None
 
 

@@ -15,6 +15,7 @@ from pytest_accelsmoke.checkpoints.tensors import Checkpoint
 
 TRAINER_STATE = "trainer_state.json"
 MAX_PROCESSES = 100_000
+MAX_MODELS = 16
 
 # The Trainer passes each key of its state to a dataclass, so another one stops the resume. Later releases may add some.
 _STATE_FIELDS_AS_OF = (5, 27)
@@ -60,6 +61,12 @@ def _check_accelerate(state: TrainingState) -> None:
     ranks = numbers_in(state, r"random_states_(\d{1,5})\.pkl")
     for rank in [rank for rank in range(max(ranks, default=0) + 1) if rank not in ranks][:3]:
         state.require(f"random_states_{rank}.pkl", "which accelerate writes last")
+    # The first model and optimizer have no number, and further ones count from 1.
+    for name in ("model{}.safetensors", "pytorch_model{}.bin", "optimizer{}.bin"):
+        last = max((number for number in range(1, MAX_MODELS) if state.has(name.format(f"_{number}"))), default=0)
+        for number in range(last):
+            why = f"which accelerate loads before {name.format(f'_{last}')}"
+            state.require(name.format(f"_{number}" if number else ""), why)
 
 
 def _check_trainer(state: TrainingState, checkpoint: Checkpoint) -> None:

@@ -7,10 +7,11 @@ from pathlib import Path
 from pytest_accelsmoke.checkpoints.config_files import CONFIG, check_config_files, check_saved_adapter
 from pytest_accelsmoke.checkpoints.findings import any_failure, finding, in_folder
 from pytest_accelsmoke.checkpoints.folders import PIPELINE_INDEX, subfolders
-from pytest_accelsmoke.checkpoints.formats.file_names import LIGHTNING_META, last_number, state_kind
+from pytest_accelsmoke.checkpoints.formats.file_names import LIGHTNING_META, last_number, rank_name, state_kind
+from pytest_accelsmoke.checkpoints.formats.rank_files import rank_families
 from pytest_accelsmoke.checkpoints.formats.state_dicts import recorded_step
 from pytest_accelsmoke.checkpoints.keys import listed
-from pytest_accelsmoke.checkpoints.locate import folders_beside, is_part_of_a_save, open_checkpoint
+from pytest_accelsmoke.checkpoints.locate import folders_beside, is_part_of_a_save, open_checkpoint, open_rank_files
 from pytest_accelsmoke.checkpoints.quantization import check_quantized
 from pytest_accelsmoke.checkpoints.resume.frameworks import check_framework
 from pytest_accelsmoke.checkpoints.resume.training_state import (
@@ -24,6 +25,8 @@ from pytest_accelsmoke.errors import InputError
 from pytest_accelsmoke.results import Finding
 
 _LIGHTNING_MARK = "pytorch-lightning_version"
+# accelerate numbers the files of a job's further models.
+_FURTHER_PART = re.compile(r"((pytorch_)?model|optimizer|scheduler)_\d\d?\.(bin|safetensors)")
 
 
 @dataclass
@@ -31,6 +34,8 @@ class SavedStep:
     path: Path
     checkpoint: Checkpoint
     states: list[TrainingState] = field(default_factory=list)
+    # Where the steps of a run lie side by side with a file for each rank: the ranks that this one has.
+    ranks: list[int] = field(default_factory=list)
 
     @property
     def parts(self) -> list[Checkpoint]:
@@ -69,16 +74,20 @@ class SavedStep:
         folder = self.path if self.path.is_dir() else self.path.parent
         inside = [path.relative_to(folder) for path in paths if path != self.path and path.is_relative_to(folder)]
         # The number of ranks, and with it the numbers in the names, may change within a run.
-        return {re.sub(r"[_-]?\d+|\.index\.json$", "", str(path)) for path in inside}
+        names = {re.sub(r"[_-]?\d+|\.index\.json$", "", str(path)) for path in inside}
+        if any("random_states" in state.kinds for state in self.states):
+            names |= {path.name for path in inside if _FURTHER_PART.fullmatch(path.name)}
+        return names | {f"file of rank {rank}" for rank in self.ranks}
 
 
 def open_step(
     path: Path, tag: str | None = None, *, with_blocks: bool, variant: str | None = None, in_run: bool = False
 ) -> SavedStep:
     """Open a checkpoint and its training state. With `in_run`, a file's state is what has its number beside it."""
-    step = SavedStep(path, open_checkpoint(path, tag, with_blocks=with_blocks, variant=variant))
-    checkpoint = step.checkpoint
     try:
+        step = _open_ranks(path) if in_run else None
+        step = step or SavedStep(path, open_checkpoint(path, tag, with_blocks=with_blocks, variant=variant))
+        checkpoint = step.checkpoint
         if checkpoint.path.is_dir():
             _add_folders(step, with_blocks)
         else:
@@ -89,6 +98,15 @@ def open_step(
         detail = f"{path.name} has no optimizer_states or lr_schedulers, so Lightning does not resume from it"
         checkpoint.findings.append(finding("weights-only", detail, path))
     return step
+
+
+def _open_ranks(path: Path) -> SavedStep | None:
+    """If this is a file such as `step_500_rank0.pt`, open it together with those of the other ranks."""
+    parsed = rank_name(path.name)
+    if parsed is None or not path.is_file():
+        return None
+    files = rank_families(path.parent.iterdir()).get(parsed[0], {parsed[1]: path})
+    return SavedStep(path, open_rank_files(parsed[0], files), ranks=list(files))
 
 
 def _add_folders(step: SavedStep, with_blocks: bool) -> None:

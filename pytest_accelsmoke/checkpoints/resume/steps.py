@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from pathlib import Path
 
 from pytest_accelsmoke.checkpoints.folders import PIPELINE_INDEX, holds_ranks, model_folders, weight_files
@@ -10,6 +11,7 @@ from pytest_accelsmoke.checkpoints.formats.file_names import (
     is_loaders_name,
     is_shard_name,
     last_number,
+    named_epoch,
     named_step,
     rank_name,
     state_kind,
@@ -52,8 +54,10 @@ def find_steps(folder: Path, depth: int = 0) -> Iterator[Path]:
 
 
 def _is_step_file(name: str) -> bool:
-    if not name.lower().endswith(WEIGHT_SUFFIXES) or is_loaders_name(name) or is_shard_name(name) or rank_name(name):
+    if not name.lower().endswith(WEIGHT_SUFFIXES) or is_loaders_name(name) or is_shard_name(name):
         return False
+    if ranked := rank_name(name):
+        return ranked[1] == 0 and named_step(name) is not None
     return not name.endswith("_states.pt") and bool(
         name.endswith(".ckpt") or last_number(name) is not None or _ROLLING.match(name.replace("_", "-"))
     )
@@ -95,11 +99,20 @@ def newest_first(steps: list[Path], recorded: Callable[[Path], int | None]) -> l
         key=lambda path: (numbers[path], path not in read, times[path]),
         reverse=True,
     )
+    ordered = _by_epoch(ordered, times) or ordered
     for path in sorted((path for path in steps if numbers[path] is None), key=times.__getitem__):
         ordered.insert(
             next((at for at, other in enumerate(ordered) if times[other] <= times[path]), len(ordered)), path
         )
     return [(path, numbers[path]) for path in ordered]
+
+
+def _by_epoch(by_step: list[Path], times: dict[Path, float]) -> list[Path] | None:
+    """Some scripts count the steps from 0 in each epoch. The times of writing show whether this one does."""
+    if any(named_epoch(path.name) is None for path in by_step):
+        return None
+    ordered = sorted(by_step, key=lambda path: named_epoch(path.name) or 0, reverse=True)
+    return ordered if all(times[newer] > times[older] for newer, older in pairwise(ordered)) else None
 
 
 def _written(path: Path) -> float:
