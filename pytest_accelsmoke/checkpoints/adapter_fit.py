@@ -14,7 +14,7 @@ from pytest_accelsmoke.checkpoints.tensors import Shape, Tensor
 from pytest_accelsmoke.results import Finding
 
 # The class that an adapter of each task was trained on, by peft's `task_type`.
-TASK_CLASSES = {
+_TASK_CLASSES = {
     "CAUSAL_LM": "AutoModelForCausalLM",
     "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
     "SEQ_CLS": "AutoModelForSequenceClassification",
@@ -25,6 +25,13 @@ TASK_CLASSES = {
 # Settings that add tensors, or layers, which are not modelled here.
 _NOT_MODELLED = ("target_parameters", "layer_replication", "trainable_token_indices", "use_qalora", "use_bdlora")
 _CLASSIFIER = re.compile(r"(^|\.)(classifier|score)\.(out_proj\.)?(weight|bias)$")
+
+
+def trained_class(settings: dict[str, Any]) -> str | None:
+    """Return the name of the class that an adapter was trained on. peft records it where there is no task."""
+    recorded = settings.get("auto_mapping")
+    name = str(recorded.get("base_model_class")) if isinstance(recorded, dict) else None
+    return _TASK_CLASSES.get(str(settings.get("task_type")), name)
 
 
 def adapter_gap(model: Any, weights: dict[str, Tensor], config: LoraConfig) -> KeyGap:

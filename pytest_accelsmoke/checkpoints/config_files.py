@@ -8,7 +8,7 @@ from typing import Any
 from pytest_accelsmoke.checkpoints.adapters import ADAPTER_CONFIG, LoraConfig, check_adapter, is_lora
 from pytest_accelsmoke.checkpoints.findings import any_failure, finding
 from pytest_accelsmoke.checkpoints.formats.file_names import weights_name
-from pytest_accelsmoke.checkpoints.formats.opening import read_json
+from pytest_accelsmoke.checkpoints.formats.opening import read_json, refuse_failed_download
 from pytest_accelsmoke.checkpoints.locate import folders_beside
 from pytest_accelsmoke.checkpoints.tensors import Checkpoint
 from pytest_accelsmoke.errors import InputError
@@ -17,6 +17,11 @@ from pytest_accelsmoke.text import size_text
 CONFIG = "config.json"
 MAX_CONFIG_BYTES = 16 << 20
 
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+_VOCABULARIES = (
+    *("tokenizer.json", "tokenizer.*.json", "tokenizer.model*", "vocab.*", "vocab-*.json", "*_vocab.json"),
+    *("*.model", "*.spm", "*.tiktoken", "*.tokenizer", "tekken.json", "byte_maps.json"),
+)
 _PATTERNS = (
     CONFIG,
     "generation_config.json",
@@ -25,17 +30,23 @@ _PATTERNS = (
     ADAPTER_CONFIG,
     "quantize_config.json",
     "tokenizer*",
+    *_VOCABULARIES,
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.*",
-    "vocab.*",
     "merges.txt",
-    "*.model",
-    "*.tiktoken",
+    "bpe.codes",
+    "dict.txt",
+    "emoji.json",
+    "word_pronunciation.json",
+    "word_shape.json",
+    "normalizer.json",
     # A model with code of its own names these in its config.
     "configuration_*.py",
     "modeling_*.py",
     "tokenization_*.py",
+    "*processing_*.py",
+    "feature_extraction_*.py",
 )
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 
@@ -62,10 +73,23 @@ def check_config_files(folder: Path, checkpoint: Checkpoint) -> None:
     for path in config_files_in(folder):
         with checkpoint.noting_damage():
             if path.suffix == ".json":
-                read_json(path, checkpoint)
+                settings = read_json(path, checkpoint)
+                if path.name == _TOKENIZER_CONFIG:
+                    _check_vocabulary(folder, settings, checkpoint)
             elif not path.exists() or not path.stat().st_size:
                 code, state = ("empty-file", "has 0 bytes") if path.exists() else ("missing-file", "is a broken link")
                 checkpoint.findings.append(finding(code, f"{path.name} {state}", path))
+            elif path.is_file():
+                refuse_failed_download(path)
+
+
+def _check_vocabulary(folder: Path, settings: dict[str, Any], checkpoint: Checkpoint) -> None:
+    """Tokenizers of other back ends may work on bytes, and have no vocabulary."""
+    is_generic = settings.get("tokenizer_class") in ("PreTrainedTokenizerFast", "TokenizersBackend")
+    has_vocabulary = any(any(folder.glob(pattern)) for pattern in _VOCABULARIES)
+    if (is_generic or settings.get("backend") == "tokenizers") and not has_vocabulary:
+        detail = f"tokenizer.json, which {_TOKENIZER_CONFIG} calls for"
+        checkpoint.findings.append(finding("missing-file", detail, folder / "tokenizer.json", fix="Copy it again."))
 
 
 def is_saved_adapter(checkpoint: Checkpoint) -> bool:

@@ -160,7 +160,9 @@ def _unpaired(
     computed = {
         name
         for name, tensor in alone.items()
-        if COMPUTED_BUFFER.search(name) or (name.endswith((".attn.bias", ".attention.bias")) and len(tensor.shape) == 4)
+        if COMPUTED_BUFFER.search(name)
+        or f".{name}".endswith(tuple(f".{each}" for each in checkpoint.computed))
+        or (name.endswith((".attn.bias", ".attention.bias")) and len(tensor.shape) == 4)
     }
     if computed and paired:
         findings.append(finding("stale-buffers", f"only {label} has {listed(fold(computed), 3)}", fix=""))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_accelsmoke.checkpoints import model_building
-from pytest_accelsmoke.checkpoints.adapter_fit import TASK_CLASSES, adapter_causes, adapter_gap
+from pytest_accelsmoke.checkpoints.adapter_fit import adapter_causes, adapter_gap, trained_class
 from pytest_accelsmoke.checkpoints.adapters import ADAPTER_CONFIG, LoraConfig, is_lora
 from pytest_accelsmoke.checkpoints.causes import KeyGap, find_causes, is_adapter, prefix_finding
 from pytest_accelsmoke.checkpoints.config_files import (
@@ -157,12 +157,12 @@ def _check_config(path: Path, was_given: bool, checkpoint: Checkpoint) -> None:
             checkpoint.findings.append(finding("load-hint", detail, generation, fix=found.fix))
 
 
-def _build(factory: str | None, config: Path | None, checkpoint: Checkpoint, automatic: str | None = None) -> Any:
+def _build(factory: str | None, config: Path | None, checkpoint: Checkpoint, preferred: str | None = None) -> Any:
     if factory is not None:
         return model_building.build_from_factory(factory, config)
     if config is None:
         raise InputError(f"there is no {CONFIG} beside {checkpoint.path}; pass --config or --model")
-    return model_building.build_from_config(config, checkpoint.weights, automatic)
+    return model_building.build_from_config(config, checkpoint.weights, preferred)
 
 
 def _fit_adapter(checkpoint: Checkpoint, factory: str | None, config: Path | None) -> tuple[str, KeyGap]:
@@ -170,7 +170,7 @@ def _fit_adapter(checkpoint: Checkpoint, factory: str | None, config: Path | Non
     settings = read_config(path)
     if not is_lora(settings):
         raise Damage("unsupported-layout", path, f"is of a {settings['peft_type']} adapter, and only LoRA is modelled")
-    model = _build(factory, config, checkpoint, TASK_CLASSES.get(str(settings.get("task_type"))))
+    model = _build(factory, config, checkpoint, trained_class(settings))
     if hasattr(model, "peft_config") and hasattr(model, "get_base_model"):
         model = model.unload()  # The factory has wrapped it already.
     gap = adapter_gap(model, checkpoint.weights, LoraConfig(path, settings))
@@ -219,6 +219,8 @@ def _file_findings(checkpoint: Checkpoint) -> list[CheckpointFinding]:
         findings.append(finding("unloadable-file", detail, file, fix=fix))
     if (name := weights_name(file.name)) and name.is_loaders and name.variant:
         findings.append(finding("load-hint", f'pass variant="{name.variant}" to from_pretrained', file))
+    if name and name.is_index and name.plain == "diffusion_pytorch_model.bin":
+        findings.append(finding("load-hint", "pass use_safetensors=False to from_pretrained", file))
     return findings
 
 

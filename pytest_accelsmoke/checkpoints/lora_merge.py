@@ -1,5 +1,6 @@
 """Adds a LoRA adapter to its base model's weights, piece by piece as they are read."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -8,6 +9,8 @@ import numpy as np
 from pytest_accelsmoke.checkpoints.adapters import ADAPTER_CONFIG, PEFT_PREFIX, LoraConfig, is_lora, lora_pairs
 from pytest_accelsmoke.checkpoints.config_files import CONFIG, find_config_files, is_saved_adapter, read_config
 from pytest_accelsmoke.checkpoints.findings import Damage
+from pytest_accelsmoke.checkpoints.keys import HEAD
+from pytest_accelsmoke.checkpoints.model_names import model_names
 from pytest_accelsmoke.checkpoints.quantization import quantized_layers
 from pytest_accelsmoke.checkpoints.streaming import MAX_THREADS, Piece
 from pytest_accelsmoke.checkpoints.tensors import Checkpoint, Tensor
@@ -18,6 +21,9 @@ _OWN_BASE = "Give the base model that it was trained on."
 _WITH_PEFT = "Merge it with peft's merge_and_unload."
 # The ends of the names of the two tensors that a config ties.
 _TIED = ("lm_head.weight", "embed_tokens.weight", "wte.weight", "word_embeddings.weight", "shared.weight")
+# With any other start, such as PiSSA's, peft may change the base model's weights when it loads the adapter.
+_PLAIN_STARTS = ("true", "false", "gaussian", "eva", "orthogonal")
+_NOT_A_SUM = ("alora_invocation_tokens", "layer_replication", "use_qalora", "use_bdlora", "arrow_config")
 
 
 @dataclass(frozen=True)
@@ -65,21 +71,30 @@ def apply_adapter(adapter: Checkpoint, base: Checkpoint) -> dict[str, Update]:
         if name not in paired
     }
     others = [name for name in whole if ".lora_" in name or "token_adapter" in name]
-    if not is_lora(config.settings) or others or config.settings.get("alora_invocation_tokens"):
+    if not is_lora(config.settings) or others:
         what = f"has {others[0]}, which plain LoRA has not" if others else "is not of plain LoRA"
         raise Damage("unsupported-layout", file, what, fix=_WITH_PEFT)
+    _refuse_other_kinds(config)
     if base.components or quantized_layers(base.weights):
         raise Damage("unsupported-layout", base.path, "is quantized or has several models", fix=_WITH_PEFT)
-    _refuse_tied(base, [*whole, *(f"{module}.weight" for module in pairs)], adapter)
+    changed = [*whole, *(f"{module}.weight" for module in pairs)]
+    _refuse_tied(base, changed, adapter)
+    keys = _keys_in(base, changed)
+    for name in [name for name in changed if name not in keys][:1]:
+        if name in whole and HEAD.search(name):
+            detail = f"has the new head {name}, for which the base model's config names no class or labels"
+            raise Damage("unsupported-layout", file, detail, name, fix=_WITH_PEFT)
+        detail = f"changes {name}, which {base.path} does not have under that name"
+        raise Damage("unexpected-keys", file, detail, name, fix=f"{_OWN_BASE} {_WITH_PEFT}")
     for name, tensor in whole.items():
-        key = _key_in(base, name, adapter)
+        key = keys[name]
         if tensor.shape != base.weights[key].shape:
             detail = f"has {name} as {list(tensor.shape)}, and the base model as {list(base.weights[key].shape)}"
             raise Damage("shape-mismatch", file, detail, name, fix=_OWN_BASE)
         base.weights[key] = tensor
     updates = {}
     for module, halves in pairs.items():
-        key = _key_in(base, f"{module}.weight", adapter)
+        key = keys[f"{module}.weight"]
         is_table = "lora_embedding" in halves["A"]
         update = Update(adapter.weights[halves["A"]], adapter.weights[halves["B"]], config.scale(module), is_table)
         updates[key] = _oriented(update, base.weights[key], bool(config.settings.get("fan_in_fan_out")), key, adapter)
@@ -98,15 +113,32 @@ def _oriented(update: Update, weight: Tensor, fan_in_fan_out: bool, key: str, ad
     return update
 
 
-def _key_in(base: Checkpoint, name: str, adapter: Checkpoint) -> str:
+def _keys_in(base: Checkpoint, names: list[str]) -> dict[str, str]:
+    """Return the base model's key for each name that it has, if need be through transformers' renames."""
+    keys = {name: key for name in names if (key := _key_in(base, name))}
+    if len(keys) < len(names) and (config := find_config_files(base).get(CONFIG)):
+        with suppress(InputError):
+            model = model_names(config, base.weights)
+            saved = {model.loaded_as(key): key for key in base.weights}
+            return {name: key for name in names if (key := saved.get(model.loaded_as(name)))} | keys
+    return keys
+
+
+def _key_in(base: Checkpoint, name: str) -> str | None:
     """Either side may have been saved without the base model's prefix."""
     if name in base.weights:
         return name
     found = [key for key in base.weights if name.partition(".")[2] == key or key.partition(".")[2] == name]
-    if len(found) != 1:
-        detail = f"changes {name}, which {base.path} does not have under that name"
-        raise Damage("unexpected-keys", adapter.source or adapter.path, detail, name, fix=f"{_OWN_BASE} {_WITH_PEFT}")
-    return found[0]
+    return found[0] if len(found) == 1 else None
+
+
+def _refuse_other_kinds(config: LoraConfig) -> None:
+    start = str(config.settings.get("init_lora_weights", True))
+    if start.lower() not in _PLAIN_STARTS:
+        detail = f"has init_lora_weights={start}, with which the base model's own weights may change"
+        raise Damage("unsupported-layout", config.path, detail, fix=_WITH_PEFT)
+    if setting := next((name for name in _NOT_A_SUM if config.settings.get(name)), None):
+        raise Damage("unsupported-layout", config.path, f"uses {setting}, which plain LoRA does not", fix=_WITH_PEFT)
 
 
 def _refuse_tied(base: Checkpoint, changed: list[str], adapter: Checkpoint) -> None:
@@ -114,7 +146,11 @@ def _refuse_tied(base: Checkpoint, changed: list[str], adapter: Checkpoint) -> N
     path = find_config_files(base).get(CONFIG)
     if path and read_config(path).get("tie_word_embeddings") is False and not base.ties():
         return
-    if tied := [name for name in changed if f".{name}".endswith(tuple(f".{end}" for end in _TIED))]:
+    tied = [name for name in changed if f".{name}".endswith(tuple(f".{end}" for end in _TIED))]
+    # A head with no embedding of its shape, as in a speech model, has nothing to be tied to.
+    if (head := base.weights.get(_TIED[0])) and sum(each.shape == head.shape for each in base.weights.values()) == 1:
+        tied = [name for name in tied if name != _TIED[0]]
+    if tied:
         detail = f"changes {tied[0]}, which the base model may tie"
         fix = "Merge the base with --untie first, if it stores both names, or use peft's merge_and_unload."
         raise Damage("unsupported-layout", adapter.source or adapter.path, detail, tied[0], fix=fix)

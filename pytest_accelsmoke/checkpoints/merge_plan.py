@@ -1,13 +1,12 @@
 """What a merge will write: the name and the dtype of each tensor, the files' names, and the config."""
 
 import re
-from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from pytest_accelsmoke.checkpoints.adapters import ADAPTER_CONFIG, PEFT_PREFIX, adapter_names, saved_keys
-from pytest_accelsmoke.checkpoints.causes import WRAPPERS, is_adapter
+from pytest_accelsmoke.checkpoints.causes import is_adapter
 from pytest_accelsmoke.checkpoints.config_files import (
     CONFIG,
     find_config_files,
@@ -16,7 +15,10 @@ from pytest_accelsmoke.checkpoints.config_files import (
     untied,
     with_dtype,
 )
-from pytest_accelsmoke.checkpoints.keys import listed, shared_prefixes, without_prefix, without_wrappers
+from pytest_accelsmoke.checkpoints.formats.file_names import is_loaders_name
+from pytest_accelsmoke.checkpoints.keys import fold, listed, without_wrappers
+from pytest_accelsmoke.checkpoints.merge_prefixes import without_given_prefix, without_own_prefix
+from pytest_accelsmoke.checkpoints.model_names import model_names
 from pytest_accelsmoke.checkpoints.quantization import METHODS, method_of, quantized_layers
 from pytest_accelsmoke.checkpoints.tensors import Checkpoint, Tensor
 from pytest_accelsmoke.checkpoints.values import CASTABLE
@@ -27,8 +29,9 @@ from pytest_accelsmoke.text import counted
 ADAPTER_STEM = "adapter_model"
 USUAL_DTYPE = "float32"
 
-# The attributes under which transformers' models with a head keep the base model, beside their own model_type.
-_BASE_MODELS = ("model", "transformer", "gpt_neox", "bert", "roberta", "lm_head")
+_OUTPUT_EMBEDDING = re.compile(r"(^|\.)(\w*head|embed_out|proj_out|decoder)\.weight$")
+# These choose a token's experts by differences that 16 bits would lose, so transformers keeps them in float32.
+_ROUTING_BIAS = re.compile(r"\.(e_score_correction_bias|expert_bias)$")
 
 
 @dataclass
@@ -75,14 +78,23 @@ def make_plan(checkpoint: Checkpoint, options: MergeOptions) -> Plan:
     stem = ADAPTER_STEM if as_adapter else "diffusion_pytorch_model" if is_diffusers else "model"
     kept = _quantized_keys(checkpoint, config, options)
     plan = Plan(stem, options.dtype or (None if kept or config.get("quantization_config") else USUAL_DTYPE), files)
-    names = _without_given_prefix(keys, options.strip_prefix)
+    if plan.dtype != USUAL_DTYPE and plan.dtype and (biases := set(filter(_ROUTING_BIAS.search, keys))):
+        kept |= biases
+        plan.remarks.append(f"{listed(fold(biases))} is not cast, since rounding would change the choice of experts")
+    names = without_given_prefix(keys, options.strip_prefix)
     if as_adapter:
         names = _adapter_keys(names, plan)
     elif (is_diffusers or "model_type" in config) and options.strip_prefix is None and not options.keep_prefix:
-        names = _without_own_prefix(keys, config, plan)
+        is_exported = checkpoint.source is not None and is_loaders_name(checkpoint.source.name)
+        names, remarks = without_own_prefix(keys, config, files[CONFIG], is_exported)
+        plan.remarks += remarks
     # transformers ties only what the config says, and would start a dropped name from random values.
     store_all = options.untie or config.get("tie_word_embeddings") is False or stem != "model"
     ties = checkpoint.ties() | checkpoint.dropped_ties
+    new_config = untied(config) if options.untie and config and not as_adapter else config
+    if new_config != config and "model_type" in config and not ties:
+        ties = _unrecorded_ties(names, files[CONFIG])
+        names |= {name: name for name in ties}
     for name, output_name in names.items():
         source = ties.get(name, name)
         if name != source and not store_all and name not in checkpoint.buffers:
@@ -95,7 +107,6 @@ def make_plan(checkpoint: Checkpoint, options: MergeOptions) -> Plan:
         plan.tensors[output_name] = replace(tensor, dtype=dtype, blocks=(), origins=None)
         plan.targets.setdefault(source, []).append(output_name)
     if config and not as_adapter:
-        new_config = untied(config) if options.untie else config
         new_config = with_dtype(new_config, plan.dtype) if plan.dtype else new_config
         plan.new_config = None if new_config == config else new_config
     plan.remarks += _remarks(plan, config, options)
@@ -114,53 +125,20 @@ def _quantized_keys(checkpoint: Checkpoint, config: dict[str, Any], options: Mer
     return {name for layer in layers if layer.has_scales for name in layer.keys.values()}
 
 
-def _without_given_prefix(names: list[str], prefix: str | None) -> dict[str, str]:
-    if prefix is None:
-        return {name: name for name in names}
-    renamed = {name: without_prefix(name, prefix.rstrip(".") + ".") for name in names}
-    if list(renamed.values()) == names:
-        raise InputError(f"--strip-prefix: no key starts with {prefix}")
-    if len(set(renamed.values())) < len(names):
-        raise InputError(f"--strip-prefix: without {prefix}, two keys would have the same name")
-    return renamed
-
-
-def _without_own_prefix(keys: list[str], config: dict[str, Any], plan: Plan) -> dict[str, str]:
-    """from_pretrained finds no key that a wrapper, or the attribute of a training module, has given a prefix."""
-    names = without_wrappers(keys)
-    if "model_type" in config and not adapter_names(keys):
-        prefix = _attribute_prefix(names.values(), (*_BASE_MODELS, str(config["model_type"]).replace("-", "_")))
-        prefix = prefix or _holder_of_bare_model(names.values(), config)
-        names = {name: short.removeprefix(prefix) for name, short in names.items()}
-        shared = shared_prefixes(names.values())
-        own = (*_BASE_MODELS, *str(config["model_type"]).split("_")[:1], "text_model", "vision_model")
-        if shared and not shared[0].startswith(own):
-            advice = "if that is a wrapper's, from_pretrained needs --strip-prefix; `fit` tells"
-            plan.remarks.append(f"all keys start with `{shared[0]}`; {advice}")
-    if changed := next((name for name in keys if names[name] != name), None):
-        example = f"{changed} is written as {names[changed]}"
-        plan.remarks.append(f"a wrapper's prefix is taken off the keys, so {example}; --keep-prefix leaves it")
-    return names
-
-
-def _attribute_prefix(names: Collection[str], base_models: tuple[str, ...]) -> str:
-    """The shortest prefix of all names that a base model or a language model's head follows."""
-    for prefix in shared_prefixes(names):
-        if re.search(r"(^|\.)\d+\.", prefix):
-            break
-        if any(name.removeprefix(prefix).partition(".")[0] in base_models for name in names):
-            # DistilBERT's base model has a `transformer` of its own.
-            return "" if prefix == f"{base_models[-1]}." else prefix
-    return ""
-
-
-def _holder_of_bare_model(names: Collection[str], config: dict[str, Any]) -> str:
-    """Return a prefix such as `model.` on all names of a class without a head, which has no such part of its own."""
-    classes = config.get("architectures")
-    if not isinstance(classes, list) or len(classes) != 1 or "auto_map" in config:
-        return ""
-    is_bare = str(classes[0]).endswith("Model") and not re.search(r"Head|LM|For[A-Z]", str(classes[0]))
-    return next((prefix for prefix in shared_prefixes(names)[:1] if is_bare and prefix[:-1] in WRAPPERS), "")
+def _unrecorded_ties(names: dict[str, str], config: Path) -> dict[str, str]:
+    """Return each name that the model ties and the source lacks, with the source's key for its values."""
+    try:
+        model = model_names(config, names.values())
+    except InputError as error:
+        if any(_OUTPUT_EMBEDDING.search(name) for name in names):
+            return {}
+        raise InputError(f"--untie needs the model to name the weights that this source leaves out: {error}") from None
+    saved = {model.loaded_as(output_name): name for name, output_name in names.items()}
+    ties: dict[str, str] = {}
+    for group in model.tied:
+        if source := next((saved[name] for name in group if name in saved), None):
+            ties |= {name: source for name in group if name not in saved}
+    return ties
 
 
 def _adapter_keys(names: dict[str, str], plan: Plan) -> dict[str, str]:

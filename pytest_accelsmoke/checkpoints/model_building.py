@@ -67,8 +67,8 @@ def config_of_base(name: Any) -> Path | None:
     return Path(cached) if isinstance(cached, str) else None
 
 
-def build_from_config(path: Path, keys: Collection[str], automatic: str | None = None) -> Any:
-    """Build the class that a config names, unquantized. `automatic` names an Auto class to prefer to it."""
+def build_from_config(path: Path, keys: Collection[str], preferred: str | None = None) -> Any:
+    """Build the class that a config names, unquantized, or the `preferred` class or Auto class if that takes it."""
     settings = read_config(path)
     # A config can name an attention kernel that would be fetched or compiled.
     settings = {key: value for key, value in settings.items() if "_implementation" not in key}
@@ -89,8 +89,10 @@ def build_from_config(path: Path, keys: Collection[str], automatic: str | None =
         # The Trainer may save the name of its FSDP subclass.
         named = [getattr(transformers, name.removeprefix("FSDP"), None) for name in settings.get("architectures") or ()]
         classes = [each for each in named if isinstance(each, type) and issubclass(each, transformers.PreTrainedModel)]
-        if automatic and type(config) not in getattr(transformers, automatic)._model_mapping:
-            automatic = None
+        preferred_class: Any = getattr(transformers, preferred or "", None)
+        if getattr(preferred_class, "config_class", None) is type(config):
+            return preferred_class(config)
+        automatic = preferred if type(config) in getattr(preferred_class, "_model_mapping", ()) else None
         # peft's task for a model that takes images too is that of a plain language model.
         if classes and (not automatic or (automatic == "AutoModelForCausalLM" and config.sub_configs)):
             return classes[0](config)

@@ -43,6 +43,7 @@ def with_model_renames(a: Checkpoint, b: Checkpoint, read_values: bool) -> tuple
     with offline_and_quiet():
         for side, path in zip((a, b), paths, strict=True):
             model = build_from_config(path if path in known else known[0], side.weights)
+            side.computed.update(model._keys_to_ignore_on_save or ())
             sides.append(_with_copies_tied(as_loaded(with_ties(side), model), model, read_values))
     return _if_closer(a, b, *sides)
 

@@ -88,6 +88,8 @@ class Checkpoint:
     weights: dict[str, Tensor] = field(default_factory=dict)
     # Which of the weights are not parameters, where the format says so.
     buffers: set[str] = field(default_factory=set)
+    # Names whose values the model computes itself and leaves out of its own saves, once it has been asked.
+    computed: set[str] = field(default_factory=set)
     # Weights of a kind that is not read: sparse, torch's own quantized ones, or one rank's part.
     opaque: set[str] = field(default_factory=set)
     # Names that a single file has as a DTensor or ShardedTensor. Those that are only a part are opaque too.

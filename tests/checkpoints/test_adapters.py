@@ -109,3 +109,17 @@ def test_merge_adds_an_adapter_to_its_base(run, adapter, base, tmp_path, small_c
 def test_equal_matrices_with_another_scale_are_another_adapter(run, adapter):
     run("diff", adapter(), adapter(name="same", lora_dropout=0.1)).assert_healthy()
     run("diff", adapter(), adapter(name="other", lora_alpha=16)).assert_fault("config-differs", "2 in A and 4 in B")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"init_lora_weights": "pissa_niter_4"}, {"init_lora_weights": "olora"}, {"layer_replication": [[0, 2], [0, 2]]}],
+)
+def test_an_adapter_that_changes_its_base_is_not_added(run, adapter, base, tmp_path, settings):
+    run("merge", adapter(**settings), tmp_path / "out", "--base", base).assert_fault("unsupported-layout", *settings)
+    run("merge", adapter(init_lora_weights="Gaussian"), tmp_path / "out", "--base", base).assert_healthy()
+
+
+def test_a_new_head_is_not_blamed_on_the_base(run, adapter, base, tmp_path):
+    folder = adapter(ADAPTER | {"base_model.model.score.weight": torch.rand(2, 16)}, task_type="SEQ_CLS")
+    run("merge", folder, tmp_path / "out", "--base", base).assert_fault("unsupported-layout", "new head")

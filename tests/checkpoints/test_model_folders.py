@@ -176,3 +176,67 @@ def test_only_a_class_without_a_head_loses_a_prefix_that_all_its_keys_have(run, 
     (tmp_path / "config.json").write_text(json.dumps(config))
     run("merge", saved(tmp_path / "w.pt", prefixed("model.", weights())), tmp_path / "out").assert_healthy()
     assert load_merged(tmp_path / "out").keys() == prefixed(kept, weights()).keys()
+
+
+@pytest.mark.parametrize("class_name", ["DebertaV2ForMaskedLM", "DebertaV2ForSequenceClassification"])
+@pytest.mark.parametrize(
+    ("file", "wrap"),
+    [
+        ("last.ckpt", lambda state: {"state_dict": prefixed("model.", state)}),
+        ("pytorch_model.bin", lambda state: prefixed("model.", state)),
+        ("swa.pt", lambda state: {"n_averaged": torch.tensor(3)} | prefixed("module.", state)),
+        ("two.pt", lambda state: prefixed("ema.", {k: v + 1 for k, v in state.items()}) | prefixed("net.", state)),
+    ],
+)
+def test_the_model_tells_a_prefix_that_the_keys_do_not_show(run, tmp_path, class_name, file, wrap):
+    model = pretrained(class_name, num_hidden_layers=1)
+    model.config.save_pretrained(tmp_path)
+    run("merge", saved(tmp_path / file, wrap(model.state_dict())), tmp_path / "out").assert_healthy()
+    assert_same_bits(loaded_from(tmp_path / "out", model).state_dict(), model.state_dict())
+
+
+def test_a_doubtful_prefix_is_named_if_the_model_cannot_be_built(run, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "unknown"}')
+    result = run("merge", saved(tmp_path / "w.pt", prefixed("model.", weights())), tmp_path / "out")
+    assert "--strip-prefix" in result.json["findings"][0]["message"]
+
+
+@pytest.mark.parametrize("class_name", ["LlamaForCausalLM", "GPT2LMHeadModel", "BertForMaskedLM"])
+def test_untie_writes_the_names_that_save_pretrained_left_out(run, tmp_path, class_name):
+    model = pretrained(class_name, tie_word_embeddings=True)
+    model.save_pretrained(tmp_path / "tied")
+    run("merge", tmp_path / "tied", tmp_path / "out", "--untie").assert_healthy()
+    assert_same_bits(load_merged(tmp_path / "out"), model.state_dict())
+    edit_json(tmp_path / "tied" / "config.json", model_type="unknown")
+    run("merge", tmp_path / "tied", tmp_path / "no", "--untie").assert_usage_error("--untie needs the model")
+
+
+def test_the_bias_that_chooses_experts_is_not_rounded(run, tmp_path):
+    bias = {"layers.0.mlp.gate.e_score_correction_bias": 5 + torch.rand(4) / 20}
+    source = saved(tmp_path / "w.pt", bias | {"w": torch.ones(2)})
+    run("merge", source, tmp_path / "out", "--dtype=bf16").assert_healthy()
+    assert_same_bits(load_merged(tmp_path / "out"), bias | {"w": torch.ones(2).bfloat16()})
+
+
+def test_a_table_that_the_model_computes_and_does_not_save_is_no_difference(run, tmp_path):
+    sizes = {"decoder_layers": 1, "decoder_attention_heads": 2, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    model = pretrained("MarianMTModel", pad_token_id=0, decoder_start_token_id=0, **sizes)
+    model.save_pretrained(tmp_path / "saved")
+    result = run("diff", tmp_path / "saved", saved(tmp_path / "live.pt", model.state_dict()))
+    assert (result.status, "stale-buffers" in result.codes) == (0, True)
+
+
+@pytest.mark.parametrize("name", ["vocab.txt", "tokenizer.model", "source.spm", "tekken.json"])
+def test_a_tokenizer_needs_its_vocabulary(run, tmp_path, name):
+    (folder := tmp_path / "model").mkdir()
+    saved(folder / "model.safetensors", weights())
+    (folder / "tokenizer_config.json").write_text('{"backend": "custom", "tokenizer_class": "ByT5Tokenizer"}')
+    run("verify", folder).assert_healthy()
+    edit_json(folder / "tokenizer_config.json", backend="tokenizers")
+    run("verify", folder).assert_fault("missing-file", "tokenizer.json")
+    for text, code in (("version https://git-lfs.github.com/spec/v1", "lfs-pointer"), ("<!DOCTYPE html>", "html-page")):
+        (folder / name).write_text(text)
+        run("verify", folder).assert_fault(code, name)
+    (folder / name).write_text("{}" if name.endswith(".json") else "<s>\n<pad>\n")
+    run("verify", folder).assert_healthy()
+    assert name in run("merge", folder, tmp_path / "out").json["output"]["copied"]

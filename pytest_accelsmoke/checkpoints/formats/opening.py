@@ -81,6 +81,14 @@ def file_kind(path: Path) -> FileKind:
     raise foreign_file(path, "zeros" if not any(start[:9]) else repr(start[:9]))
 
 
+def refuse_failed_download(path: Path) -> None:
+    """Name a Git LFS pointer or a web page in place of a file of any format. A vocabulary may start with `<s>`."""
+    with reading(path), path.open("rb") as file:
+        start = file.read(START_BYTES).lstrip().lower()
+    if start.startswith((b"version https://git-lfs", b"<!doctype html", b"<html")):
+        file_kind(path)
+
+
 def other_format(path: Path, description: str) -> Damage:
     fix = "Check it with the tool that wrote it, or give the safetensors or torch file that it was made from."
     return Damage("unsupported-layout", path, f"is {description}, a format that is not read", fix=fix)

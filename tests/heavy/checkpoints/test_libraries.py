@@ -131,3 +131,32 @@ def test_a_new_controlnet_is_no_alarm(run, tmp_path):
     sizes = {"norm_num_groups": 2, "cross_attention_dim": 8, "conditioning_embedding_out_channels": [4, 8]}
     diffusers.ControlNetModel(**blocks, **sizes).save_pretrained(tmp_path)
     run("verify", tmp_path).assert_healthy()
+
+
+VISION = {"image_size": 8, "patch_size": 4}
+SPEECH = {"conv_dim": [8] * 7, "num_conv_pos_embedding_groups": 2, "pad_token_id": 0}
+
+
+@pytest.mark.parametrize(
+    ("class_name", "sizes", "head"),
+    [("ViTForImageClassification", VISION, "classifier"), ("Wav2Vec2ForCTC", SPEECH, "lm_head")],
+)
+def test_an_adapter_of_a_model_with_renamed_keys_or_no_embedding(run, tmp_path, class_name, sizes, head):
+    base = pretrained(class_name, **sizes)
+    base.save_pretrained(tmp_path / "base")
+    config = peft.LoraConfig(r=4, target_modules=["q_proj"], modules_to_save=[head], init_lora_weights=False)
+    model = peft.get_peft_model(loaded_from(tmp_path / "base", base), config)
+    model.save_pretrained(tmp_path / "adapter")
+    run("merge", tmp_path / "adapter", tmp_path / "out", "--base", tmp_path / "base").assert_healthy()
+    torch.testing.assert_close(loaded_from(tmp_path / "out", base).state_dict(), model.merge_and_unload().state_dict())
+    # The adapter records the class that it was trained on, which the base's config need not name.
+    edit_json(tmp_path / "base" / "config.json", architectures=[type(base.base_model).__name__])
+    run("fit", tmp_path / "adapter").assert_healthy()
+
+
+def test_diffusers_loads_shards_of_torch_files_only_when_told(run, tmp_path):
+    diffusers.AutoencoderKL().save_pretrained(tmp_path, safe_serialization=False, max_shard_size="500KB")
+    assert "use_safetensors=False" in run("fit", tmp_path).json["findings"][0]["message"]
+    with pytest.raises(OSError, match="no file named"):
+        diffusers.AutoencoderKL.from_pretrained(tmp_path)
+    diffusers.AutoencoderKL.from_pretrained(tmp_path, use_safetensors=False)
