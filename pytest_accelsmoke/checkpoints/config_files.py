@@ -19,7 +19,7 @@ MAX_CONFIG_BYTES = 16 << 20
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _VOCABULARIES = (
-    *("tokenizer.json", "tokenizer.*.json", "tokenizer.model*", "vocab.*", "vocab-*.json", "*_vocab.json"),
+    *("tokenizer.json", "tokenizer.*.json", "tokenizer.model*", "vocab.*", "vocab-src.json", "vocab-tgt.json"),
     *("*.model", "*.spm", "*.tiktoken", "*.tokenizer", "tekken.json", "byte_maps.json"),
 )
 _PATTERNS = (
@@ -35,6 +35,8 @@ _PATTERNS = (
     "added_tokens.json",
     "chat_template.*",
     "merges.txt",
+    "entity_vocab.json",
+    "target_vocab.json",
     "bpe.codes",
     "dict.txt",
     "emoji.json",
@@ -45,7 +47,9 @@ _PATTERNS = (
     "configuration_*.py",
     "modeling_*.py",
     "tokenization_*.py",
-    "*processing_*.py",
+    "processing_*.py",
+    "image_processing_*.py",
+    "video_processing_*.py",
     "feature_extraction_*.py",
 )
 _DTYPE_KEYS = ("dtype", "torch_dtype")
@@ -84,7 +88,7 @@ def check_config_files(folder: Path, checkpoint: Checkpoint) -> None:
 
 
 def _check_vocabulary(folder: Path, settings: dict[str, Any], checkpoint: Checkpoint) -> None:
-    """Tokenizers of other back ends may work on bytes, and have no vocabulary."""
+    """Require a vocabulary for a tokenizer of the `tokenizers` library. Others may work on bytes, and need none."""
     is_generic = settings.get("tokenizer_class") in ("PreTrainedTokenizerFast", "TokenizersBackend")
     has_vocabulary = any(any(folder.glob(pattern)) for pattern in _VOCABULARIES)
     if (is_generic or settings.get("backend") == "tokenizers") and not has_vocabulary:

@@ -80,7 +80,8 @@ def apply_adapter(adapter: Checkpoint, base: Checkpoint) -> dict[str, Update]:
     changed = [*whole, *(f"{module}.weight" for module in pairs)]
     _refuse_tied(base, changed, adapter)
     keys = _keys_in(base, changed)
-    for name in [name for name in changed if name not in keys][:1]:
+    if unknown := [name for name in changed if name not in keys]:
+        name = unknown[0]
         if name in whole and HEAD.search(name):
             detail = f"has the new head {name}, for which the base model's config names no class or labels"
             raise Damage("unsupported-layout", file, detail, name, fix=_WITH_PEFT)

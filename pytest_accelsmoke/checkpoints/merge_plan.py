@@ -29,7 +29,7 @@ from pytest_accelsmoke.text import counted
 ADAPTER_STEM = "adapter_model"
 USUAL_DTYPE = "float32"
 
-_OUTPUT_EMBEDDING = re.compile(r"(^|\.)(\w*head|embed_out|proj_out|decoder)\.weight$")
+_OUTPUT_EMBEDDING = re.compile(r"(^|\.)(lm_head|embed_out|proj_out|predictions\.decoder)\.weight$")
 # These choose a token's experts by differences that 16 bits would lose, so transformers keeps them in float32.
 _ROUTING_BIAS = re.compile(r"\.(e_score_correction_bias|expert_bias)$")
 
@@ -92,7 +92,8 @@ def make_plan(checkpoint: Checkpoint, options: MergeOptions) -> Plan:
     store_all = options.untie or config.get("tie_word_embeddings") is False or stem != "model"
     ties = checkpoint.ties() | checkpoint.dropped_ties
     new_config = untied(config) if options.untie and config and not as_adapter else config
-    if new_config != config and "model_type" in config and not ties:
+    is_newly_untied = new_config != config
+    if is_newly_untied and "model_type" in config and not ties:
         ties = _unrecorded_ties(names, files[CONFIG])
         names |= {name: name for name in ties}
     for name, output_name in names.items():

@@ -68,7 +68,7 @@ def config_of_base(name: Any) -> Path | None:
 
 
 def build_from_config(path: Path, keys: Collection[str], preferred: str | None = None) -> Any:
-    """Build the class that a config names, unquantized, or the `preferred` class or Auto class if that takes it."""
+    """Build the class that a config names, unquantized. `preferred` names a class or an Auto class to try first."""
     settings = read_config(path)
     # A config can name an attention kernel that would be fetched or compiled.
     settings = {key: value for key, value in settings.items() if "_implementation" not in key}

@@ -43,9 +43,15 @@ def with_model_renames(a: Checkpoint, b: Checkpoint, read_values: bool) -> tuple
     with offline_and_quiet():
         for side, path in zip((a, b), paths, strict=True):
             model = build_from_config(path if path in known else known[0], side.weights)
-            side.computed.update(model._keys_to_ignore_on_save or ())
+            side.computed |= _fixed_tables(model)
             sides.append(_with_copies_tied(as_loaded(with_ties(side), model), model, read_values))
     return _if_closer(a, b, *sides)
+
+
+def _fixed_tables(model: Any) -> set[str]:
+    """Return the names that a model neither saves nor trains, such as those of sinusoidal positions."""
+    state = model.state_dict(keep_vars=True)
+    return {name for name in model._keys_to_ignore_on_save or () if name in state and not state[name].requires_grad}
 
 
 def _with_copies_tied(weights: dict[str, Tensor], model: Any, read_values: bool) -> dict[str, Tensor]:

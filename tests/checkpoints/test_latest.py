@@ -244,3 +244,12 @@ def test_accelerate_with_two_models(run, latest, tmp_path, lost, shows_alone):
     assert latest() == "checkpoint_0"
     if shows_alone:
         run("verify", step).assert_fault("missing-file", lost)
+
+
+def test_a_ranks_own_state_beside_the_models_is_no_step(latest, tmp_path):
+    for step in (100, 200):
+        saved(tmp_path / f"model_step{step}.pt", weights())
+        saved(tmp_path / f"train_step{step}_rank0.pt", {"rng": torch.get_rng_state()})
+    assert latest() == "model_step200.pt"
+    cut(tmp_path / "model_step200.pt")
+    assert latest() == "model_step100.pt"

@@ -17,6 +17,7 @@ from tests.checkpoints.making import (
     pretrained,
     saved,
     weights,
+    without,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -208,6 +209,8 @@ def test_untie_writes_the_names_that_save_pretrained_left_out(run, tmp_path, cla
     run("merge", tmp_path / "tied", tmp_path / "out", "--untie").assert_healthy()
     assert_same_bits(load_merged(tmp_path / "out"), model.state_dict())
     edit_json(tmp_path / "tied" / "config.json", model_type="unknown")
+    file = tmp_path / "tied" / "model.safetensors"
+    saved(file, load_merged(file.parent) | {"v_head.weight": torch.rand(1, 16)})
     run("merge", tmp_path / "tied", tmp_path / "no", "--untie").assert_usage_error("--untie needs the model")
 
 
@@ -240,3 +243,18 @@ def test_a_tokenizer_needs_its_vocabulary(run, tmp_path, name):
     (folder / name).write_text("{}" if name.endswith(".json") else "<s>\n<pad>\n")
     run("verify", folder).assert_healthy()
     assert name in run("merge", folder, tmp_path / "out").json["output"]["copied"]
+
+
+def test_a_trained_weight_that_the_model_does_not_save_is_a_difference(run, llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(type(llama), "_keys_to_ignore_on_save", ["lm_head.weight"])
+    llama.config.save_pretrained(tmp_path)
+    state = llama.state_dict()
+    paths = saved(tmp_path / "a.pt", without(state, "lm_head")), saved(tmp_path / "b.pt", state)
+    run("diff", *paths).assert_fault("only-in-b", "lm_head")
+
+
+def test_a_jobs_own_files_are_not_taken_for_a_tokenizers(run, tmp_path):
+    saved(tmp_path / "model.safetensors", weights())
+    (tmp_path / "label_vocab.json").write_text('["cat", "dog"]')
+    (tmp_path / "preprocessing_steps.py").touch()
+    run("verify", tmp_path).assert_healthy()

@@ -33,6 +33,7 @@ _STATE = re.compile(
     r"|sampler|dl_state_dict|dataloader|data(?=\.pt$)|meta(?=\.pt$)|custom_checkpoint)"
     r"([_.-].*)?"
 )
+# As in `500.pt`, `global_step500`, `iter_500`, `step_2k`, `ep2-ba500` and `checkpoint-500`.
 _STEP = re.compile(
     r"(^(?=\d+(\.\D|$))|(?<![a-z])((global)?steps?|iter(ation)?s?)[-_=]?|(?<=\d-)ba"
     r"|^(checkpoint|ckpt)[-_](?=\d+k?(\.\D|[-_]rank|$)))(?P<number>\d{1,15})(?P<thousands>k(?![a-z]))?",

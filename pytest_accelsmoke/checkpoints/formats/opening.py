@@ -86,7 +86,7 @@ def refuse_failed_download(path: Path) -> None:
     with reading(path), path.open("rb") as file:
         start = file.read(START_BYTES).lstrip().lower()
     if start.startswith((b"version https://git-lfs", b"<!doctype html", b"<html")):
-        file_kind(path)
+        file_kind(path)  # It raises the finding for each of these.
 
 
 def other_format(path: Path, description: str) -> Damage:

@@ -41,6 +41,12 @@ def is_one_checkpoint(folder: Path) -> bool:
 
 def find_steps(folder: Path, depth: int = 0) -> Iterator[Path]:
     """Yield each file or folder that is, or was to become, one step's checkpoint."""
+    steps = list(_candidates(folder, depth))
+    # Beside other steps, a rank's file holds only that rank's own state.
+    yield from [path for path in steps if not rank_name(path.name)] or steps
+
+
+def _candidates(folder: Path, depth: int) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
         if _UNFINISHED.search(path.name) or state_kind(path.name):
             continue
@@ -108,7 +114,7 @@ def newest_first(steps: list[Path], recorded: Callable[[Path], int | None]) -> l
 
 
 def _by_epoch(by_step: list[Path], times: dict[Path, float]) -> list[Path] | None:
-    """Some scripts count the steps from 0 in each epoch. The times of writing show whether this one does."""
+    """Order by epoch first, if the times of writing agree. Some scripts count the steps from 0 in each epoch."""
     if any(named_epoch(path.name) is None for path in by_step):
         return None
     ordered = sorted(by_step, key=lambda path: named_epoch(path.name) or 0, reverse=True)
